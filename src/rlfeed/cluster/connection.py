@@ -1,0 +1,57 @@
+"""When and how rlfeed uses Ray. Nothing here imports it unless it is needed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from rlfeed.config import Config
+from rlfeed.errors import StorageError
+from rlfeed.ingest.runners import LocalRunner, Runner
+from rlfeed.sources.relay import current_node
+
+
+def choose_runner(config: Config) -> Runner:
+    """Ray's tasks if this is a connected driver with a CPU to spare. A worker that waited for tasks could hang."""
+    if current_node() is not None:
+        import ray
+
+        is_driver = ray.get_runtime_context().worker.mode == ray.SCRIPT_MODE
+        if is_driver and ray.available_resources().get("CPU", 0) >= config.num_cpus_per_read_task:
+            from rlfeed.cluster.runner import RayRunner
+
+            return RayRunner(config)
+    return LocalRunner(config.parallelism)
+
+
+def is_dataset(value: Any) -> bool:
+    data = sys.modules.get("ray.data")
+    return data is not None and isinstance(value, data.Dataset)
+
+
+def connect(address: str | None = None) -> None:
+    """Join the given or configured cluster. With none, start one that only this machine can reach."""
+    if current_node() is not None:
+        return
+    import ray
+
+    if address or os.environ.get("RAY_ADDRESS"):
+        try:
+            ray.init(address=address, logging_level="warning")
+        except (ConnectionError, ValueError) as error:
+            raise StorageError(f"Can't connect to Ray at {address or 'RAY_ADDRESS'}: {error}") from None
+    else:
+        start_local()
+
+
+def start_local(**options: Any) -> None:
+    """Start Ray on loopback, with no dashboard and no usage reports."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+    from ray._private import ray_constants
+
+    # Ray reads the variable when it is imported, which the user may have done already.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    ray.init(address="local", include_dashboard=False, **{"logging_level": "warning"} | options)

@@ -1,0 +1,65 @@
+"""How values of different types meet: the rules are the same within a file and across segments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rlfeed.batch import Array
+from rlfeed.errors import DataError
+
+_FLOAT32_EXACT = 2**24
+
+
+def narrowed(values: Array) -> Array:
+    """Floats from text become float32 if that changes no value."""
+    if values.dtype != np.float64:
+        return values
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    same = narrow == values
+    return narrow if same.all() or np.isnan(values[~same]).all() else values
+
+
+def least_type(values: Array) -> np.dtype[Any]:
+    """For integers, a smaller type that would hold them. It decides how they meet other kinds."""
+    if values.dtype.kind not in "iu" or values.dtype.itemsize < 4 or not values.size:
+        return values.dtype
+    low, high = int(values.min()), int(values.max())
+    if -_FLOAT32_EXACT <= low and high <= _FLOAT32_EXACT:
+        return np.dtype(np.uint16 if low >= 0 else np.int16)  # what NumPy promotes to float32
+    return np.dtype(np.uint64) if low >= 0 else values.dtype
+
+
+def widest(types: Sequence[np.dtype[Any]], least: Sequence[np.dtype[Any]]) -> np.dtype[Any]:
+    """The type that serves values of all these `types`, given each one's `least_type`."""
+    kinds = {dtype.kind for dtype in types}
+    if len(kinds) > 1 and not kinds <= set("biuf"):
+        raise DataError(f"holds values of types that don't mix: {', '.join(sorted(set(map(str, types))))}")
+    plain = np.result_type(*types)
+    if plain.kind != "f":
+        return plain
+    if "f" not in kinds:  # int64 with uint64
+        return np.dtype(np.uint64) if all(dtype.kind != "i" for dtype in least) else plain
+    return np.result_type(*least, *([np.float32] if kinds & set("iu") else []))
+
+
+def concatenate(parts: Sequence[Array]) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    if len({part.dtype for part in parts}) == 1:
+        return np.concatenate(parts)
+    dtype = widest([part.dtype for part in parts], [least_type(part) for part in parts])
+    return np.concatenate(parts, dtype=dtype, casting="unsafe")
+
+
+def nullable(dtype: np.dtype[Any], least: np.dtype[Any]) -> np.dtype[Any]:
+    """A type for these values that also has a mark for a missing one."""
+    return widest([dtype, np.dtype(np.float32)], [least, np.dtype(np.float32)]) if dtype.kind in "biu" else dtype
+
+
+def blanks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+    """Missing values: NaN, NaT or None where the type has such, else zero."""
+    return np.full(shape, {"f": np.nan, "M": "NaT", "m": "NaT", "O": None}.get(dtype.kind, 0), dtype)

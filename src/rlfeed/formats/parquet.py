@@ -1,0 +1,61 @@
+"""Parquet: a row a step, a SampleBatch or a stored episode."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rlfeed.errors import DataError, Error
+from rlfeed.formats.base import FRAGMENT_BYTES, Format, Fragment, Reading, Split
+from rlfeed.formats.tables import table_fragments
+from rlfeed.sources.files import IN_MEMORY_BYTES, SourceFile, check_unpacked_size
+
+
+class Parquet(Format):
+    suffixes = (".parquet", ".pq", ".parq")
+    magic = (b"PAR1",)
+
+    def parts(self, file: SourceFile, split_bytes: int) -> int:
+        if not file.place.is_local and file.size <= IN_MEMORY_BYTES:
+            return 1
+        with _open(file, whole=False) as parquet:
+            return max(1, min(int(parquet.num_row_groups), math.ceil(file.size / split_bytes)))
+
+    def read(self, split: Split, reading: Reading) -> Iterator[Fragment]:
+        reading.unit = "row"
+        with _open(split.file, whole=split.parts == 1) as parquet:
+            groups = [parquet.metadata.row_group(i) for i in range(parquet.num_row_groups)]
+            own = split.share(len(groups))
+            row = 1 + sum(group.num_rows for group in groups[: own.start])
+            rows = sum(groups[i].num_rows for i in own)
+            size = sum(_decoded_bytes(groups[i]) for i in own)
+            check_unpacked_size(reading.name, size // 8, split.file.size, split.file.limits)
+            if not rows:
+                return
+            # Threads cost more than they save on a small file.
+            batches = parquet.iter_batches(max(1, FRAGMENT_BYTES * rows // size), own, use_threads=size > 2**20)
+            for batch in batches:
+                yield from table_fragments(batch, row, reading)
+                row += len(batch)
+
+
+def _decoded_bytes(group: pq.RowGroupMetaData) -> int:
+    """About what the rows take in memory. Repetitive values take far less in the file."""
+    if group.num_rows < 64:
+        return int(group.total_byte_size) + 1
+    return int(max(group.total_byte_size, sum(4 * group.column(i).num_values for i in range(group.num_columns))))
+
+
+@contextmanager
+def _open(file: SourceFile, whole: bool) -> Iterator[pq.ParquetFile]:
+    try:
+        with file.random_access() if whole or file.place.is_local else file.open() as source:
+            yield pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+    except Error:
+        raise
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"is not a readable Parquet file: {error}", file.name) from None

@@ -1,0 +1,130 @@
+"""Samples of one view, by position."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from rlfeed.batch import Array
+from rlfeed.errors import ConfigError
+from rlfeed.sampling.columns import Columns, Leaves
+from rlfeed.sampling.kinds import Blocks, Sample
+from rlfeed.sampling.order import BlockShuffled, InOrder, Ruler, Shuffled, Weighted
+from rlfeed.sampling.shapes import shape_of
+from rlfeed.sampling.statistics import compute_stats
+from rlfeed.sampling.stats import Stats
+from rlfeed.store.index import ranges
+from rlfeed.store.view import View
+
+
+class Source(Protocol):
+    """What a feed draws from."""
+
+    size: int
+    sample_bytes: int
+    num_left_out: int
+    is_random: bool
+
+    def identity(self) -> dict[str, Any]:
+        """The `fingerprint` of the data, the `order` of sampling, and the store's `version`."""
+
+    def take(self, positions: Array, seed: int) -> Leaves: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """What the user asked of `batches`, as far as it decides the samples."""
+
+    sample: Sample
+    columns: Sequence[str] | None = None
+    shuffle: bool | Blocks | str = True
+    normalize: Sequence[str] | Stats = ()
+    weights: Any = None
+
+
+class Sampler:
+    def __init__(self, view: View, request: Request) -> None:
+        if not len(view):
+            raise ConfigError("There are no episodes to sample from: the selection is empty.")
+        self._view, self._request, self._columns = view, request, Columns(view)
+        names = view.default_columns if request.columns is None else request.columns
+        self._shape = shape_of(request.sample, self._columns, names)
+        self._ruler = Ruler(self._shape.counts)
+        self.size, self.num_left_out = self._ruler.total, self._shape.num_left_out
+        if not self.size:
+            raise ConfigError(
+                f"There is no sample of this kind: {self.num_left_out} last steps have no successor, and no "
+                "episode has enough others. Leave `new_obs` out of `columns` to use those steps."
+            )
+        self._order = self._choose_order()
+        self.is_random = not isinstance(self._order, InOrder) or hasattr(request.sample, "anywhere")
+        self.stats = resolve_stats(request.normalize, lambda names: compute_stats(view, names, view.store.fetcher.cache))
+        self.stats.check(view.schema)
+        # One sample shows which stored columns are read, and how large a sample is.
+        plan, _ = self._shape.plan(*self._ruler.divide(np.zeros(1, np.int64)), np.zeros(1, np.int64), 0)
+        self._columns.open([source for source, _ in plan.values()])
+        self.sample_bytes = sum(leaf.nbytes for leaf in self.take(np.zeros(1, np.int64), 0).values())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sampler, (self._view, self._request)
+
+    def identity(self) -> dict[str, Any]:
+        kind = self._request.sample
+        spacing = [getattr(kind, name) for name in ("length", "pad", "stride") if hasattr(kind, name)]
+        order = f"{self.size} samples {spacing or 'of a step'}, {self._order!r}"
+        return {"fingerprint": self._view.fingerprint, "order": order, "version": self._view.store.manifest.version}
+
+    def take(self, positions: Array, seed: int) -> Leaves:
+        episode, offset = self._ruler.divide(self._order(positions, seed))
+        plan, ready = self._shape.plan(episode, offset, positions, seed)
+        adjacent = self._shape.adjacent or isinstance(self._order, InOrder)
+        leaves = self._columns.read(plan, self._request.sample.gamma, adjacent)
+        for key, leaf in leaves.items() if self.stats else ():
+            source, at = plan[str(key[0])]
+            if (found := self.stats.leaves.get(("obs" if source == "new_obs" else source, *key[1:]))) is not None:
+                leaves[key] = found.normalize(leaf)
+                if at.t.ndim > 1:
+                    leaves[key][(at.nexts if source == "new_obs" else at.rows) == 0] = 0
+        self._shape.finish(leaves)
+        return leaves | ready
+
+    def _choose_order(self) -> Callable[[Array, int], Array]:
+        shuffle = Blocks() if self._request.shuffle == "blocks" else self._request.shuffle
+        if not isinstance(shuffle, bool | np.bool_ | Blocks):
+            raise ConfigError(f"`shuffle` must be True, False, 'blocks' or Blocks(...), not {shuffle!r}.")
+        if self._request.weights is not None:
+            if shuffle is not True:
+                raise ConfigError("`weights` draw at random from all the data, so `shuffle` must be True.")
+            return self._weighted(self._request.weights)
+        if isinstance(shuffle, Blocks):
+            return BlockShuffled.of(self.size, self._columns.step_bytes(["obs", "actions"]), shuffle)
+        return Shuffled(self.size) if shuffle else InOrder(self.size)
+
+    def _weighted(self, given: Any) -> Weighted:
+        view, counts = self._view, self._shape.counts
+        if isinstance(given, str):
+            name = self._columns.check([given], ["return"])[0]
+            if name == "return":
+                given = view.store.episodes["return"][view.numbers]
+            else:
+                given = np.concatenate([next(iter(chunk.values())) for chunk in self._columns.scan([name])])
+        weights = np.asarray(given, np.float64)
+        if weights.shape == (len(view),):
+            return Weighted(weights, counts)
+        if weights.shape != (view.num_steps,):
+            raise ConfigError(
+                f"`weights` has shape {weights.shape}. Give one an episode ({len(view)}) or one a step ({view.num_steps})."
+            )
+        episode = np.repeat(np.arange(len(view)), counts)
+        t = self._shape.anchors(episode, ranges(np.zeros(len(view), np.int64), counts))
+        return Weighted(weights[(view.offsets[:-1] - view.starts)[episode] + t], np.ones(self.size, np.int64))
+
+
+def resolve_stats(normalize: Sequence[str] | Stats, compute: Callable[[list[str]], Stats]) -> Stats:
+    if isinstance(normalize, Stats):
+        return normalize
+    names = [normalize] if isinstance(normalize, str) else list(normalize)
+    return compute(names) if names else Stats({})

@@ -1,0 +1,1 @@
+"""Paths, globs, folders, archives and URLs -> files that can be opened."""

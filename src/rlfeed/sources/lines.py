@@ -1,0 +1,65 @@
+"""Reads a text file, or one part of it, as blocks of whole lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rlfeed.errors import DataError
+from rlfeed.sources.files import SourceFile
+
+BLOCK_BYTES = 2**20
+OVERHANG_BYTES = 2**20
+"""How far past a part's end to look for the end of its last line, at the first try."""
+
+
+def line_blocks(file: SourceFile, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+    """Blocks that end at a line's end, of the lines that begin in [start, stop).
+
+    Only a plain file can be read in parts.
+    """
+    if file.is_plain:
+        return _ranged_blocks(file, start, file.size if stop is None else stop)
+    return _streamed_blocks(file)
+
+
+def _ranged_blocks(file: SourceFile, start: int, stop: int) -> Iterator[memoryview]:
+    position = _next_line_start(file, start - 1, stop) if start else 0
+    while position < stop:
+        data = file.read_range(position, min(position + BLOCK_BYTES, stop))
+        end = data.rfind(b"\n") + 1
+        if not end:
+            end = _next_line_start(file, position + len(data), position + file.limits.line_bytes + 1) - position
+            _check_length(file, end)
+            data = file.read_range(position, position + end)
+        yield memoryview(data)[:end]
+        position += end
+
+
+def _next_line_start(file: SourceFile, position: int, limit: int) -> int:
+    limit, step = min(limit, file.size), 2**16
+    while position < limit:
+        data = file.read_range(position, min(position + step, limit))
+        if end := data.find(b"\n") + 1:
+            return position + end
+        position += len(data)
+        step = min(2 * step, 8 * BLOCK_BYTES)
+    return limit
+
+
+def _streamed_blocks(file: SourceFile) -> Iterator[memoryview]:
+    with file.open() as stream:
+        while data := stream.read(BLOCK_BYTES):
+            block = bytearray(data)
+            while not block.endswith(b"\n") and (rest := stream.readline(BLOCK_BYTES)):
+                block += rest
+                _check_length(file, len(block) - BLOCK_BYTES)
+            yield memoryview(bytes(block))
+
+
+def _check_length(file: SourceFile, length: int) -> None:
+    if length > file.limits.line_bytes:
+        raise DataError(
+            f"has a line of more than {file.limits.line_bytes:,} bytes. "
+            "If that is right, raise `limits.line_bytes`.",
+            file.name,
+        )
