@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import repeat
 from typing import Any, TypeVar
 
 import numpy as np
@@ -78,6 +79,13 @@ def slice_rows(tree: Any, rows: slice) -> Any:
     if type(tree) is dict:
         return {k: v[rows] if type(v) is np.ndarray else slice_rows(v, rows) for k, v in tree.items()}
     return tuple(slice_rows(member, rows) for member in tree) if type(tree) is tuple else tree[rows]
+
+
+def unbatch(tree: Any) -> Iterator[Any]:
+    """Each row of nested columns, nested likewise, with no Python step for each."""
+    if isinstance(tree, dict):
+        return map(type(tree), map(zip, repeat(list(tree)), unbatch(tuple(tree.values()))))
+    return zip(*map(unbatch, tree), strict=False) if isinstance(tree, tuple) else iter(tree)
 
 
 def column(leaves: Mapping[Key, T], name: str) -> dict[Key, T]:

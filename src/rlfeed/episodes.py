@@ -112,7 +112,16 @@ class Episodes(_Sampled):
     @functools.cached_property
     def index(self) -> pa.Table:
         """A row an episode: eps_id, length, return, ending, source_id, file, record, policy."""
-        return self.view.table(self._returns())
+        return self.view.table(self.returns)
+
+    @functools.cached_property
+    def returns(self) -> Array:
+        """Each episode's sum of rewards."""
+        view = self.view
+        returns: Array = view.store.episodes["return"][view.numbers]
+        for position in np.flatnonzero(view.lengths != view.store.episodes["length"][view.numbers]):
+            returns[position] = np.sum(self[position].get("rewards", 0), dtype=np.float64)
+        return returns if view.has_rewards else np.full(len(view), np.nan)
 
     @property
     def skipped(self) -> list[dict[str, Any]]:
@@ -232,13 +241,6 @@ class Episodes(_Sampled):
     @functools.cached_property
     def _names(self) -> dict[bool, list[str]]:
         return {complete: self.view.all_columns(complete) for complete in (False, True)}
-
-    def _returns(self) -> Array:
-        view = self.view
-        returns: Array = view.store.episodes["return"][view.numbers]
-        for position in np.flatnonzero(view.lengths != view.store.episodes["length"][view.numbers]):
-            returns[position] = np.sum(self[position].get("rewards", 0), dtype=np.float64)
-        return returns
 
     def _positions(self, which: Any) -> Array:
         chosen = np.asarray(which.to_numpy(zero_copy_only=False) if isinstance(which, pa.Array) else which)

@@ -20,6 +20,7 @@ _ADVICE = {
     "gather": "gathering batches. Ask for fewer `columns`, or use `shuffle='blocks'` if the store exceeds memory",
     "trainer": "the trainer, which has data whenever it asks. No setting of rlfeed will speed it up",
 }
+_FEEDING = ("gather", "trainer")
 _FIELDS = ("id", "kind", "workers", "seconds", "items", "bytes", "usage")
 
 
@@ -55,12 +56,14 @@ class Stage:
 class Profile:
     stages: list[Stage]
     seconds: float
-    waited: float | None = None
-    """Seconds that the trainer waited for data. None for a profile of ingest alone."""
+    """Of feeding."""
+    waited: float
+    """Seconds of those that the trainer waited for data."""
+    ingest_seconds: float | None = None
 
     @property
-    def waiting_share(self) -> float | None:
-        return None if self.waited is None else self.waited / self.seconds if self.seconds else 0.0
+    def waiting_share(self) -> float:
+        return self.waited / self.seconds if self.seconds else 0.0
 
     def stage(self, id: int) -> Stage:
         for stage in self.stages:
@@ -98,16 +101,16 @@ class Profile:
         return [stage for root in self.stages if root.parent is None for stage in self._bottlenecks(root, high, low)]
 
     def verdict(self, high: float = 0.8, low: float = 0.2) -> str:
-        sentences = []
-        if (share := self.waiting_share) is not None:
-            waits = f"waits for data {share:.0%} of its time" if share >= 0.01 else f"hardly waits for data ({share:.1%})"
-            sentences.append(f"The trainer {waits}.")
-        found = [f"The bottleneck is {_ADVICE.get(s.kind, s.kind)}." for s in self.bottlenecks(high, low)]
-        return " ".join(sentences + (found or ["No single stage holds up the others."]))
+        share = self.waiting_share
+        waits = f"waits for data {share:.0%} of its time" if share >= 0.01 else f"hardly waits for data ({share:.1%})"
+        found = [
+            f"In {'feeding' if stage.kind in _FEEDING else 'ingest'}, the bottleneck is {_ADVICE.get(stage.kind, stage.kind)}."
+            for stage in reversed(self.bottlenecks(high, low))
+        ]
+        return " ".join([f"The trainer {waits}.", *(found or ["No single stage holds up the others."])])
 
     def to_dict(self, samples: bool = True) -> dict[str, Any]:
-        stages = [asdict(stage) for stage in self.query(samples=samples)]
-        return {"verdict": self.verdict(), "seconds": self.seconds, "waited": self.waited, "stages": stages}
+        return {"verdict": self.verdict(), "waiting_share": self.waiting_share} | asdict(replace(self, stages=self.query(samples=samples)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(json.dumps(self.to_dict()))
@@ -117,7 +120,7 @@ class Profile:
         try:
             saved = json.loads(Path(path).read_bytes())
             stages = [Stage(**s | {"queue": s["queue"] and Queue(**s["queue"])}) for s in saved["stages"]]
-            return cls(stages, saved["seconds"], saved["waited"])
+            return cls(stages, saved["seconds"], saved["waited"], saved["ingest_seconds"])
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise ConfigError(f"{path} is not a saved profile: {error!r}") from None
 
@@ -147,15 +150,15 @@ class Profile:
         return [max(members, key=lambda stage: stage.seconds) for _, members, _ in groups]
 
 
-def chain(meters: Mapping[str, Meter], first_id: int = 0) -> list[Stage]:
+def chain(meters: Mapping[str, Meter]) -> list[Stage]:
     """Stages that each feed the next."""
-    stages, last = [], first_id + len(meters) - 1
-    for id, (kind, meter) in enumerate(meters.items(), first_id):
+    stages, last = [], len(meters) - 1
+    for id, (kind, meter) in enumerate(meters.items()):
         queue = None
         if meter.capacity and (samples := list(meter.sizes)):
             mean = sum(samples) / len(samples)
             queue = Queue(meter.capacity, mean, mean / meter.capacity, samples)
-        parent, children = (id + 1 if id < last else None), ([id - 1] if id > first_id else [])
+        parent, children = (id + 1 if id < last else None), ([id - 1] if id else [])
         stages.append(Stage(id, kind, meter.workers, meter.seconds, meter.items, meter.bytes, parent, children, queue))
     return stages
 

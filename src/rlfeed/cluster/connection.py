@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import atexit
 import os
+import shutil
+import site
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rlfeed.config import Config
 from rlfeed.errors import StorageError
 from rlfeed.ingest.runners import LocalRunner, Runner
 from rlfeed.sources.relay import current_node
+
+BOOTSTRAP_FILE = "ray_bootstrap_config.yaml"
+"""Without this in the home folder, Ray asks cloud metadata addresses where it runs, even with usage reports off."""
 
 
 def choose_runner(config: Config) -> Runner:
@@ -46,7 +56,7 @@ def connect(address: str | None = None) -> None:
 
 
 def start_local(**options: Any) -> None:
-    """Start Ray on loopback, with no dashboard and no usage reports."""
+    """Start Ray on loopback, with no dashboard, no usage reports and no calls to cloud metadata addresses."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
@@ -54,4 +64,25 @@ def start_local(**options: Any) -> None:
 
     # Ray reads the variable when it is imported, which the user may have done already.
     ray_constants.ENABLE_RAY_CLUSTER = False
-    ray.init(address="local", include_dashboard=False, **{"logging_level": "warning"} | options)
+    options = {"address": "local", "include_dashboard": False, "logging_level": "warning"} | options
+    if (Path.home() / BOOTSTRAP_FILE).exists():
+        ray.init(**options)
+        return
+    # Ray's own processes get a home with that file in it, and its workers get the real one back.
+    home, stand_in = str(Path.home()), tempfile.mkdtemp(prefix="rlfeed-ray-")
+    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
+    Path(stand_in, BOOTSTRAP_FILE).write_text("{}\n")
+    with environment(HOME=stand_in, PYTHONUSERBASE=site.getuserbase()):
+        ray.init(runtime_env={"env_vars": {"HOME": home}}, **options)
+
+
+@contextmanager
+def environment(**variables: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})

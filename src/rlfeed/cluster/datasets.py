@@ -14,7 +14,7 @@ from ray.data.block import BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
 
-from rlfeed.batch import Array, flatten, map_leaves, nest
+from rlfeed.batch import Array, nest, unbatch
 from rlfeed.cluster.connection import connect
 from rlfeed.errors import ConfigError
 from rlfeed.sampling.columns import Columns
@@ -108,5 +108,4 @@ def _to_arrow(values: Any) -> pa.Array:
             return pa.array(values, pa.large_string())
         return ArrowPythonObjectArray.from_objects(values)
     # As in RLlib's own tables, a step of a nested space is one dict or tuple of arrays.
-    rows = len(next(iter(flatten(values).values())))
-    return ArrowPythonObjectArray.from_objects([map_leaves(lambda leaf, r=row: leaf[r], values) for row in range(rows)])
+    return ArrowPythonObjectArray.from_objects(list(unbatch(values)))

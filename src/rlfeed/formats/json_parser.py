@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -47,8 +48,9 @@ class LineParser:
             if (values := _as_array(element)) is not None:
                 return narrowed(self._restore_array(values))
             items = element.as_list()
-            if items and items[0] is False and set(map(type, items)) == {bool}:
-                return np.frombuffer(bytes(items), bool)  # type: ignore[arg-type]
+            if items and items[0] is False and _are_flags(items):
+                with suppress(TypeError):  # 0.0 equals False too
+                    return np.frombuffer(bytes(items), bool)  # type: ignore[arg-type]
             element = items
         return _restore(element) if self._has_stand_ins else element
 
@@ -106,6 +108,12 @@ def _as_array(element: Any) -> Array | None:
             continue
         return values.reshape(shape) if regular else None
     return None
+
+
+def _are_flags(items: list[Any]) -> bool:
+    # Counting is quick only for the value that the list is full of.
+    others = len(items) - items.count(False)
+    return not others or others == list(filter(None, items)).count(True)
 
 
 def _is_regular(element: Any, inner: list[int]) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import functools
 import io
 import pickle
@@ -38,7 +37,7 @@ def pack(value: Any) -> str:
 def inflate(cells: Sequence[Any], limit: int) -> list[bytes]:
     """The pickles in packed cells."""
     try:
-        frames = list(map(binascii.a2b_base64 if len(cells[0]) < 512 else pybase64.b64decode, cells))
+        frames = list(map(pybase64.b64decode, cells))
         if max(map(len, frames)) * _LZ4_BEST_RATIO < limit:
             return list(map(lz4.frame.decompress, frames))
         return [_inflate_within(frame, limit) for frame in frames]

@@ -116,7 +116,7 @@ class _SampleBatches:
                 raise DataError(f"column {label(key)!r} changes its keys")
             for name in cells[0]:
                 self._add((*key, str(name)), [cell[name] for cell in cells])
-        elif kinds <= {list, np.ndarray, tuple} and all(getattr(cell, "ndim", 1) for cell in cells):
+        elif kinds == {list} or (kinds <= {list, np.ndarray, tuple} and all(getattr(c, "ndim", 1) for c in cells)):
             self._add_sequences(key, cells, kinds)
         elif kinds <= {str, int, float, bool, type(None)} and self._steps and key[0] not in (*_COUNTING, "actions"):
             # One value for the whole line.

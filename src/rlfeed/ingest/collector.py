@@ -39,6 +39,7 @@ class Collector:
         self._last: Fragment | None = None
         self._position = 0
         self.policies: set[str] = set()
+        self.source_names: dict[str, str] = {}
 
     def add(self, fragment: Fragment, source: int) -> None:
         self.policies.add(fragment.policy)
@@ -83,6 +84,7 @@ class Collector:
         except DataError as error:
             self._refuse(sources, records, np.arange(len(records)), lambda _, cause=error.cause: cause)
             return
+        self.source_names |= rows.source_names
         refused = [self._refuse(sources, records, np.flatnonzero(bad), tell) for bad, tell in rows.faults if bad.any()]
         keep = np.flatnonzero(~np.any(refused, axis=0)) if refused else None
         positions = np.arange(self._position, self._position + len(records))

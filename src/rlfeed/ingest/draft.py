@@ -31,6 +31,7 @@ class Draft:
     skipped: list[Skipped] = field(default_factory=list)
     notes: set[str] = field(default_factory=set)
     action_bounds: dict[str, Any] = field(default_factory=dict)
+    source_names: dict[str, str] = field(default_factory=dict)
     parts: list[Runs] = field(default_factory=list)
     policies: set[str] = field(default_factory=set)
     _records_read: dict[int, int] = field(default_factory=dict)
@@ -41,7 +42,8 @@ class Draft:
         manifest, dropped = store.manifest, set(reread)
         runs = store.runs.take(np.flatnonzero(~np.isin(store.runs["source"], reread)))
         skipped = [entry for entry in manifest.skipped if entry.source not in dropped]
-        return cls(sources, list(manifest.segments), skipped, set(manifest.notes), dict(manifest.action_bounds), [runs])
+        facts = set(manifest.notes), dict(manifest.action_bounds), dict(manifest.source_names)
+        return cls(sources, list(manifest.segments), skipped, *facts, [runs])
 
     def add(self, outcome: Outcome, numbers: dict[str, int]) -> None:
         """Take in the next task's outcome, or raise its error. `numbers` gives each source by its name."""
@@ -60,6 +62,7 @@ class Draft:
             self.notes |= file.notes
             self.action_bounds |= file.action_bounds
         self.policies |= outcome.report.policies
+        self.source_names |= outcome.report.source_names
         if (runs := outcome.runs) is not None:
             shift = before[runs["source"]]
             self.parts.append(
@@ -109,6 +112,7 @@ class Draft:
             skipped=self.skipped,
             notes=sorted(self.notes),
             action_bounds=self.action_bounds,
+            source_names=self.source_names,
             **index,
             **fields,
         )

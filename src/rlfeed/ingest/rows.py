@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Rows:
     flags: Array
     faults: list[tuple[Array, Callable[[int], str]]]
     """The bad rows of each kind, and how to tell what is wrong with one."""
+    source_names: dict[str, str] = field(default_factory=dict)
 
 
 def assign_roles(fragment: Fragment, config: Config) -> Rows:
@@ -72,7 +73,8 @@ class _Assignment:
             for key in leaves:
                 leaves[key] = self._cast(key, leaves[key])
         ids, agents = self._identity("eps_id"), self._identity("agent")
-        return Rows(columns, successors, has_successor, ids, agents, t, self._flags(), self._faults)
+        names = {role: source.names[0] for role, source in self._roles.items() if not source.stacked}
+        return Rows(columns, successors, has_successor, ids, agents, t, self._flags(), self._faults, names)
 
     def _keys(self, role: str) -> list[Key]:
         return [key for name in self._roles[role].names for key in self._by_name[name]]

@@ -155,8 +155,8 @@ def _joins(runs: Runs, context: Context, order: Array, candidates: Array, t: Arr
     stored = runs["final_obs"][a] != 0
     proved = stored & (runs["final_obs"][a] == runs["first_obs"][b])
     step = t[b] - (t[a] + runs["length"][a] - 1)
-    is_counter = _is_counter(runs, t, step[candidates & ~flagged])
-    counted, gap = is_counter & (step == 1), is_counter & (step > 1)
+    counts = is_counter(runs, t, step[candidates & ~flagged])
+    counted, gap = counts & (step == 1), counts & (step > 1)
     cuts = flagged | (step <= 0) | (gap & ~proved) | (stored & ~proved & ~counted)
     cuts |= ~has_id & other_file & ~proved
     cuts |= _skipped_between(runs, context, a, b, counted)
@@ -171,7 +171,7 @@ def _joins(runs: Runs, context: Context, order: Array, candidates: Array, t: Arr
     return joined
 
 
-def _is_counter(runs: Runs, t: Array, steps: Array) -> bool:
+def is_counter(runs: Runs, t: Array, steps: Array) -> bool:
     """A step counter rises by one as a rule. A timestamp doesn't, and only orders."""
     timed = ~np.isnan(t)
     if not timed.any() or (t[timed] % 1).any() or np.abs(t[timed]).max() >= _TIMESTAMPS_FROM:

@@ -50,6 +50,7 @@ class Report(pydantic.BaseModel):
     segments: list[SegmentEntry] = []
     files: list[FileReport] = []
     policies: set[str] = set()
+    source_names: dict[str, str] = {}
 
 
 @dataclass
@@ -164,7 +165,7 @@ def write_runs(
             except RecursionError:
                 outcome.error = DataError("holds values that are nested too deeply", readings[-1].name)
     outcome.report.files = [FileReport.model_validate(reading, from_attributes=True) for reading in readings]
-    outcome.report.policies = collector.policies
+    outcome.report.policies, outcome.report.source_names = collector.policies, collector.source_names
     return outcome
 
 

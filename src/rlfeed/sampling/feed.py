@@ -6,12 +6,10 @@ import os
 import secrets
 import time
 import weakref
-from collections import deque
 from collections.abc import Iterator, Mapping
-from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
-from rlfeed.batch import Batch, nest
+from rlfeed.batch import Batch, nest, unbatch
 from rlfeed.errors import ConfigError
 from rlfeed.meters import Ahead, Meter
 from rlfeed.profiles import Profile, feed_profile
@@ -22,9 +20,10 @@ if TYPE_CHECKING:
     from rlfeed.sampling.columns import Leaves
     from rlfeed.sampling.sampler import Source
 
-CHUNK_BYTES = 2 * 2**20
+CHUNK_BYTES = 4 * 2**20
 """Small batches are gathered this much at a time, which spreads Python's cost over many."""
 _MOST_AHEAD = 4
+_WORKERS = 2
 
 
 class Feed:
@@ -40,7 +39,6 @@ class Feed:
         self._gathering, self._waiting, self._started = Meter(), Meter(), 0.0
         self._ahead: Ahead[Span, tuple[Span, Leaves]] | None = None
         self._chunks: Iterator[tuple[Span, Leaves]] | None = None
-        self._ready: deque[Batch] = deque()
         self._go_to(0, 0)
         _feeds.add(self)
 
@@ -52,7 +50,7 @@ class Feed:
     @property
     def position(self) -> int:
         """Samples served so far, by all ranks together."""
-        return self._stop - len(self._ready) * self._stride
+        return self._stop - self._left * self._stride
 
     @property
     def epoch(self) -> int:
@@ -62,9 +60,10 @@ class Feed:
         return self
 
     def __next__(self) -> Batch:
-        if not self._ready:
+        if not self._left:
             self._refill()
-        return self._ready.popleft()
+        self._left -= 1
+        return next(self._ready)
 
     def __len__(self) -> int:
         """Batches in one iteration from its start."""
@@ -80,6 +79,19 @@ class Feed:
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.load_state_dict(state)
+
+    def seek(self, epoch: int) -> None:
+        """Go to the start of an epoch."""
+        self._go_to(epoch * self.schedule.size, epoch)
+
+    def skip(self, batches: int) -> None:
+        """Pass over batches without reading them. It stops at the end of the iteration."""
+        for _ in range(batches):
+            if self._left:
+                next(self)
+            else:
+                span = self.schedule.span(self.position, self._end, 1)
+                self._go_to(span.stop if span else self.position, self._first_epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """The same on every rank, and fit for JSON. What was gathered ahead doesn't count."""
@@ -107,7 +119,8 @@ class Feed:
         if self._ahead is not None:
             self._ahead.close()
         self._ahead, self._chunks, self._first_epoch = None, None, first_epoch
-        self._ready.clear()
+        self._ready: Iterator[Batch] = iter(())
+        self._left = 0
         self._stop, self._stride = position, 0
         size, epochs = self.schedule.size, self.schedule.epochs
         self._end = None if epochs is None else size * max(first_epoch + epochs, -(-position // size))
@@ -127,7 +140,7 @@ class Feed:
         except BaseException:  # Ctrl-C too: the next call tries the same batch again
             self._go_to(self.position, self._first_epoch)
             raise
-        self._ready.extend(_batches(leaves, span))
+        self._ready, self._left = _batches(leaves, span), span.count
         self._stop, self._stride = span.stop, span.stride
         if self._started:
             self._waiting.seconds += time.perf_counter() - asked
@@ -150,7 +163,7 @@ class Feed:
         meter.capacity = min(_MOST_AHEAD, self._prefetch_bytes // (most * batch_bytes))
         if not meter.capacity:
             return map(gather, spans)
-        meter.workers = min(2, meter.capacity)
+        meter.workers = min(_WORKERS, meter.capacity)
         self._ahead = Ahead(gather, spans, meter.workers, meter.capacity)
         return self._ahead
 
@@ -164,13 +177,7 @@ def _spans(schedule: Schedule, position: int, end: int | None, most: int) -> Ite
 def _batches(leaves: Leaves, span: Span) -> Iterator[Batch]:
     """Disjoint views of the chunk, made without a Python step for each."""
     columns = nest({key: leaf.reshape(span.count, span.rows, *leaf.shape[1:]) for key, leaf in leaves.items()})
-    return map(Batch, _unstack(columns))
-
-
-def _unstack(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return map(dict, map(zip, repeat(list(tree)), _unstack(tuple(tree.values()))))
-    return zip(*map(_unstack, tree), strict=False) if isinstance(tree, tuple) else tree
+    return unbatch(Batch(columns))
 
 
 _feeds: weakref.WeakSet[Feed] = weakref.WeakSet()

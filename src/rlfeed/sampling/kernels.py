@@ -1,10 +1,11 @@
 """The compiled loops. They check no bounds: `Store` has checked the index, and callers keep the arrays alive.
 
-Each has one signature for any data, so it is compiled once and then loaded from disk.
+All but `unpacker` serve any data with one signature. Each is compiled once, and then loaded from disk.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -18,6 +19,7 @@ from rlfeed.batch import Array
 F = TypeVar("F", bound=Callable[..., Any])
 ROW_BITS = 32
 """A row's code is `slot << ROW_BITS | row`. Code 0 is a row of zeros, for padding."""
+_ROWS_AHEAD = 16
 _LANES = 512
 _BLOCK = 64
 _BYTE_POINTER = ir.IntType(8).as_pointer()
@@ -35,12 +37,19 @@ def _inlined(function: F) -> F:
     return cast(F, numba.njit(inline="always")(function))
 
 
+def _emit_load(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, ir.IntType(64).as_pointer()))
+
+
+def _emit_copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    pointers = [builder.inttoptr(address, _BYTE_POINTER) for address in (target, source)]
+    function = builder.module.declare_intrinsic("llvm.memcpy", [_BYTE_POINTER, _BYTE_POINTER, size.type])
+    builder.call(function, [*pointers, size, ir.IntType(1)(0)])
+
+
 @intrinsic  # type: ignore[untyped-decorator]
 def _load(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.inttoptr(args[0], ir.IntType(64).as_pointer()))
-
-    return numba.int64(numba.int64), generate
+    return numba.int64(numba.int64), lambda context, builder, signature, args: _emit_load(builder, *args)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -56,12 +65,22 @@ def _prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic  # type: ignore[untyped-decorator]
 def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointers = [builder.inttoptr(address, _BYTE_POINTER) for address in args[:2]]
-        function = builder.module.declare_intrinsic("llvm.memcpy", [_BYTE_POINTER, _BYTE_POINTER, args[2].type])
-        builder.call(function, [*pointers, args[2], ir.IntType(1)(0)])
+    kind = numba.void(numba.int64, numba.int64, numba.int64)
+    return kind, lambda context, builder, signature, args: _emit_copy(builder, *args)
 
-    return numba.void(numba.int64, numba.int64, numba.int64), generate
+
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def _scatter_row(_: Any, row: Any, targets: Any, index: Any, layout: Any) -> Any:
+    """Copy each field of a row to item `index` of its target. `layout` is a constant: the widths, as text."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        source, int64 = args[0], ir.IntType(64)
+        for field, width in enumerate(map(int, layout.literal_value.split())):
+            target = _emit_load(builder, builder.add(args[1], int64(8 * field)))
+            _emit_copy(builder, builder.add(target, builder.mul(args[2], int64(width))), source, int64(width))
+            source = builder.add(source, int64(width))
+
+    return numba.void(numba.int64, numba.int64, numba.int64, layout), generate
 
 
 @_inlined
@@ -78,47 +97,58 @@ def _scramble(value: Any, key: Any) -> Any:
     return np.uint32(np.uint32(value ^ (value >> np.uint32(15))) * np.uint32(0x85EBCA6B))
 
 
+@_inlined
+def _feistel(values: Array, count: Any, high: Array, low: Array, bits: int, height: Any, key: Any, rounds: int) -> None:
+    """Permutes `values` within range(height << bits), in loops that the compiler turns into vector code."""
+    mask, drop = np.uint32((1 << bits) - 1), np.uint32(32 - bits)
+    for lane in range(count):
+        high[lane], low[lane] = values[lane] >> bits, values[lane] & mask
+    for _ in range(rounds):
+        key = _mix(key + np.uint64(0x9E3779B97F4A7C15))
+        first, second = np.uint32(key), np.uint32(key >> np.uint64(32))
+        for lane in range(count):
+            step = np.uint32((np.uint64(_scramble(low[lane], first)) * np.uint64(height)) >> np.uint64(32))
+            row = np.uint32(high[lane] + step)
+            high[lane] = min(row, np.uint32(row - height))
+        for lane in range(count):
+            low[lane] = np.uint32(low[lane] + np.uint32(_scramble(high[lane], second) >> (drop & np.uint32(31)))) & mask
+    for lane in range(count):
+        values[lane] = np.int64(high[lane]) << bits | np.int64(low[lane])
+
+
 @_compiled
 def shuffle(positions: Array, size: int, seed: int, out: Array) -> None:
-    """Position `epoch * size + i` -> the i-th of a permutation of range(size) that the seed and the epoch choose.
+    """Rising positions `epoch * size + i` -> the i-th of a permutation of range(size) by the seed and the epoch.
 
     A Feistel network over a grid just larger than `size`. A result outside `size` goes through it again.
     """
     bits = 2
     while 1 << (2 * bits) < size:
         bits += 1
-    height, mask = np.uint32(max(4, ((size - 1) >> bits) + 1)), np.uint32((1 << bits) - 1)
+    height = np.uint32(max(4, ((size - 1) >> bits) + 1))
     rounds = 3 if size > 4096 else 12  # a small grid mixes slowly
-    drop = np.uint32(32 - bits)
-    high, low, places = np.empty(_LANES, np.uint32), np.empty(_LANES, np.uint32), np.empty(_LANES, np.int64)
+    high, low = np.empty(_LANES, np.uint32), np.empty(_LANES, np.uint32)
+    values, places = np.empty(_LANES, np.int64), np.empty(_LANES, np.uint64)
     done = 0
     while done < len(positions):
-        epoch, count = positions[done] // size, 0
-        base = epoch * size
-        while count < min(_LANES, len(positions) - done) and 0 <= positions[done + count] - base < size:
-            index = positions[done + count] - base
-            high[count], low[count], places[count] = index >> bits, index & mask, done + count
-            count += 1
+        epoch, count = positions[done] // size, min(_LANES, len(positions) - done)
+        if positions[done + count - 1] >= (epoch + 1) * size:
+            count = 1
+            while positions[done + count] < (epoch + 1) * size:
+                count += 1
+        source, target, key = positions[done:], out[done:], _mix(_mix(np.uint64(seed)) + np.uint64(epoch))
         done += count
+        for lane in range(count):
+            values[lane], places[lane] = source[lane] - epoch * size, lane
         while count:
-            key = _mix(_mix(np.uint64(seed)) + np.uint64(epoch))
-            for _ in range(rounds):
-                key = _mix(key + np.uint64(0x9E3779B97F4A7C15))
-                first, second = np.uint32(key), np.uint32(key >> np.uint64(32))
-                for lane in range(count):
-                    step = np.uint32((np.uint64(_scramble(low[lane], first)) * np.uint64(height)) >> np.uint64(32))
-                    row = np.uint32(high[lane] + step)
-                    row = min(row, np.uint32(row - height))
-                    high[lane] = row
-                    low[lane] = np.uint32(low[lane] + np.uint32(_scramble(row, second) >> drop)) & mask
-            outside = 0
+            _feistel(values, count, high, low, bits, height, key, rounds)
+            outside = np.uint64(0)
             for lane in range(count):
-                index = np.int64(high[lane]) << bits | np.int64(low[lane])
-                out[np.uint64(places[lane])] = index
-                if index >= size:
-                    high[outside], low[outside], places[outside] = high[lane], low[lane], places[lane]
-                    outside += 1
-            count = outside
+                target[places[lane]] = values[lane]
+                if values[lane] >= size:
+                    values[outside], places[outside] = values[lane], places[lane]
+                    outside += np.uint64(1)
+            count = np.int64(outside)
 
 
 @_compiled
@@ -143,6 +173,20 @@ def divide(values: Array, starts: Array, guide: Array, shift: int, parts: Array,
         parts[i], rests[i] = part, values[i] - starts[part]
 
 
+@_inlined
+def _run_holding(head: int, runs: int, step: int) -> Any:
+    """The address of the run that holds a step at or past the end of its episode's first run."""
+    more = _load(head + 24)
+    low, high = (more >> 2) & 0x7FFFFFFF, more >> 33
+    while low < high:
+        middle = (low + high) >> 1
+        if _load(runs + 32 * middle + 8) < step:
+            low = middle + 1
+        else:
+            high = middle
+    return head if more < 4 else runs + 32 * low
+
+
 @_compiled
 def locate(episodes: Array, runs: Array, episode: Array, t: Array, rows: Array, nexts: Array, endings: Array) -> None:
     """Steps `t[i, :]` of `episode[i]` -> their rows, their successors' rows, and ending bits. A negative t pads.
@@ -150,26 +194,23 @@ def locate(episodes: Array, runs: Array, episode: Array, t: Array, rows: Array, 
     A row of `runs` is (the code of t = 0, the last t, the code of the last step's successor, ending bits).
     A row of `episodes` is the same for its first run, but ends with that run's number and how many follow it.
     """
-    width = len(t) // len(episode)
+    width, heads, tails = len(t) // len(episode), np.int64(episodes.ctypes.data), np.int64(runs.ctypes.data)
     for i in range(len(episode)):
-        e = np.uint64(episode[i])
-        base, last, after, more = episodes[e, 0], episodes[e, 1], episodes[e, 2], episodes[e, 3]
-        for j in range(np.uint64(i * width), np.uint64((i + 1) * width)):
+        head = heads + 32 * episode[i]
+        base, last = _load(head), _load(head + 8)
+        for column in range(width):
+            j = np.uint64(i * width + column)
             step = t[j]
-            if 0 <= step < last:
-                rows[j], nexts[j], endings[j] = base + step, base + step + 1, 0
-            elif step < 0:
-                rows[j], nexts[j], endings[j] = 0, 0, 0
-            elif more < 4:
-                rows[j], nexts[j], endings[j] = base + last, after, more
-            else:
-                low, high = (more >> 2) & 0x7FFFFFFF, more >> 33
-                while low < high:
-                    middle = (low + high) >> 1
-                    low, high = (middle + 1, high) if runs[middle, 1] < step else (low, middle)
-                is_last = step >= runs[low, 1]
-                rows[j] = runs[low, 0] + min(step, runs[low, 1])
-                nexts[j], endings[j] = (runs[low, 2], runs[low, 3]) if is_last else (rows[j] + 1, 0)
+            row, after, ending = base + step, base + step + 1, 0
+            if step < 0:
+                row, after = 0, 0
+            elif step >= last:
+                run = _run_holding(head, tails, step)
+                row = _load(run) + min(step, _load(run + 8))
+                after = row + 1
+                if step >= _load(run + 8):
+                    after, ending = _load(run + 16), _load(run + 24)
+            rows[j], nexts[j], endings[j] = row, after, ending
 
 
 @_inlined
@@ -198,6 +239,13 @@ def _copy_stretches(rows: int, bases: int, width: int, out: int, start: int, sto
     """One memcpy for each stretch of adjacent rows."""
     while start < stop:
         code, end = _load(rows + 8 * start), start + 1
+        while end + 8 <= stop and _load(rows + 8 * end + 56) == code + end - start + 7:
+            differences = 0
+            for lane in range(8):  # one vector comparison
+                differences |= (_load(rows + 8 * (end + lane)) - lane) ^ (code + end - start)
+            if differences:
+                break
+            end += 8
         while end < stop and _load(rows + 8 * end) == code + end - start:
             end += 1
         later = _address(rows, start + ahead, bases, width)
@@ -233,6 +281,48 @@ def gather(jobs: Array, samples: int, out: Array, adjacent: bool) -> None:
                 _copy_rows(rows, bases, width, target, start, stop, ahead, 8)
             else:
                 _copy_rows(rows, bases, width, target, start, stop, ahead, 4)
+
+
+@functools.cache
+def unpacker(widths: tuple[int, ...], stride: int) -> Callable[[int, Array, Array], None]:
+    """A kernel that copies rows of the table at an address to an array a field, at the addresses in `targets`.
+
+    This one is compiled for each layout of a row: with constant widths it takes a third less time.
+    """
+
+    def unpack(table: int, rows: Array, targets: Array) -> None:
+        count, places = len(rows), np.int64(targets.ctypes.data)
+        for i in range(count):
+            later = table + rows[np.uint64(min(i + _ROWS_AHEAD, count - 1))] * stride
+            for offset in range(0, stride, 64):
+                _prefetch(later + offset)
+            _scatter_row(table + rows[i] * stride, places, i, layout)
+
+    layout = " ".join(map(str, widths))
+    return _compiled(unpack)
+
+
+@_compiled
+def screen(values: Array, scales: Array, extremes: Array, faults: Array, jumps: Array) -> None:
+    """One pass over values [steps, width] for `check`.
+
+    `scales` is (least usual value, greatest usual value, 1 / usual change) a column, and `extremes` the least and
+    greatest so far. A row's fault is 1 for an unusual value and 2 for one that is not finite. Its jump is the sum
+    of its squared changes from the row before, each in usual changes and at most 10.
+    """
+    low, high, weight, least, most = scales[0], scales[1], scales[2], extremes[0], extremes[1]
+    for row in range(len(values)):
+        now, before = values[row], values[max(row - 1, 0)]
+        unusual, jump = 0, np.int32(0)
+        for column in range(len(now)):
+            value = now[column]
+            unusual |= (not value >= low[column]) | (not value <= high[column])
+            least[column] = value if value < least[column] else least[column]
+            most[column] = value if value > most[column] else most[column]
+            change = abs(value - before[column]) * weight[column]
+            change = change if change < np.float32(10) else np.float32(10)
+            jump += np.int32(change * change)
+        faults[row], jumps[row] = unusual + (unusual and not np.isfinite(now).all()), jump
 
 
 @_compiled

@@ -35,6 +35,7 @@ class Ruler:
 
 
 def shuffled(positions: Array, size: int, seed: int) -> Array:
+    """`positions` must rise, or else all be of one epoch."""
     samples = np.empty_like(positions)
     kernels.shuffle(positions, size, seed, samples)
     return samples

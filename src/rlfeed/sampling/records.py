@@ -20,13 +20,13 @@ from rlfeed.store.view import View
 class RecordFeed:
     """Each batch has as few whole records as make up `steps` steps. It never ends."""
 
-    def __init__(self, view: View, names: Sequence[str], steps: int, seed: int, ids: Array | None = None) -> None:
-        """`ids` gives each episode another `eps_id` than its number."""
+    def __init__(self, view: View, names: Sequence[str], steps: int, seed: int, ids: Array | None = None, by_episode: bool = False) -> None:
+        """`ids` gives each episode another `eps_id` than its number. With `by_episode`, a record is an episode."""
         self._columns, self._names, self._steps, self._ids = Columns(view), names, steps, ids
         self._seed = derive(seed)
         self._columns.open(names)
         last = view.starts + view.lengths - ("new_obs" in names) * ~view.has_successor
-        self._episode, self._start, self._length, self._first = _pieces(view, last)
+        self._episode, self._start, self._length, self._first = (_episodes if by_episode else _pieces)(view, last)
         if not len(self._episode):
             raise ConfigError("No step has a `new_obs`, so there is nothing to serve.")
         self._sizes = np.add.reduceat(self._length, self._first[:-1])
@@ -70,6 +70,11 @@ class RecordFeed:
         rows, columns = bounds[ends].tolist(), nest(leaves)
         for end, start, stop in zip(ends[1:], rows, rows[1:], strict=False):
             self._ready.append((self._position + end, Batch(slice_rows(columns, slice(start, stop)))))
+
+
+def _episodes(view: View, stops: Array) -> tuple[Array, Array, Array, Array]:
+    episode = np.flatnonzero(stops > view.starts)
+    return episode, view.starts[episode], (stops - view.starts)[episode], np.arange(len(episode) + 1)
 
 
 def _pieces(view: View, stops: Array) -> tuple[Array, Array, Array, Array]:

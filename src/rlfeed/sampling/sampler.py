@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -10,8 +13,12 @@ import numpy as np
 
 from rlfeed.batch import Array
 from rlfeed.errors import ConfigError
+from rlfeed.sampling import packed
+from rlfeed.sampling.packed import PackedSamples, can_pack
+from rlfeed.store.cache import CacheEntry
+from rlfeed.store.manifest import digest
 from rlfeed.sampling.columns import Columns, Leaves
-from rlfeed.sampling.kinds import Blocks, Sample
+from rlfeed.sampling.kinds import Blocks, Goals, Sample
 from rlfeed.sampling.order import BlockShuffled, InOrder, Ruler, Shuffled, Weighted
 from rlfeed.sampling.shapes import shape_of
 from rlfeed.sampling.statistics import compute_stats
@@ -60,13 +67,18 @@ class Sampler:
                 "episode has enough others. Leave `new_obs` out of `columns` to use those steps."
             )
         self._order = self._choose_order()
-        self.is_random = not isinstance(self._order, InOrder) or hasattr(request.sample, "anywhere")
+        self.is_random = not isinstance(self._order, InOrder) or isinstance(request.sample, Goals)
         self.stats = resolve_stats(request.normalize, lambda names: compute_stats(view, names, view.store.fetcher.cache))
         self.stats.check(view.schema)
         # One sample shows which stored columns are read, and how large a sample is.
         plan, _ = self._shape.plan(*self._ruler.divide(np.zeros(1, np.int64)), np.zeros(1, np.int64), 0)
         self._columns.open([source for source, _ in plan.values()])
-        self.sample_bytes = sum(leaf.nbytes for leaf in self.take(np.zeros(1, np.int64), 0).values())
+        example = self._read(np.zeros(1, np.int64))
+        self.sample_bytes = sum(leaf.nbytes for leaf in example.values())
+        is_scattered = isinstance(self._order, Shuffled | Weighted) and not self._shape.adjacent
+        gains = is_scattered and not isinstance(request.sample, Goals) and can_pack(example, self.size)
+        self._until_packing = max(self.size, packed.WORTHWHILE_AFTER) if gains else math.inf
+        self._packed: PackedSamples | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Sampler, (self._view, self._request)
@@ -78,9 +90,24 @@ class Sampler:
         return {"fingerprint": self._view.fingerprint, "order": order, "version": self._view.store.manifest.version}
 
     def take(self, positions: Array, seed: int) -> Leaves:
-        episode, offset = self._ruler.divide(self._order(positions, seed))
-        plan, ready = self._shape.plan(episode, offset, positions, seed)
-        adjacent = self._shape.adjacent or isinstance(self._order, InOrder)
+        samples = self._order(positions, seed)
+        self._until_packing -= len(samples)
+        if self._until_packing < 0:
+            self._until_packing = math.inf
+            threading.Thread(target=self._pack, daemon=True).start()
+        return self._packed.take(samples) if self._packed else self._read(samples, positions, seed)
+
+    def _pack(self) -> None:
+        view, scaling = self._view, [(k, s.mean.tolist(), s.std.tolist()) for k, s in self.stats.leaves.items()]
+        recipe = repr((packed.VERSION, view.content_key, self._request.sample, self._shape.names, self.sample_bytes, scaling))
+        with suppress(OSError):  # with no room in the cache, the store serves as before
+            entry = CacheEntry(view.store.fetcher.cache, digest(recipe.encode()), f"packed samples of {view.store.name}")
+            self._packed = PackedSamples(entry, self.size, self._read)
+
+    def _read(self, samples: Array, positions: Array | None = None, seed: int = 0) -> Leaves:
+        """`positions` and `seed` are for the draws that a sample makes itself."""
+        plan, ready = self._shape.plan(*self._ruler.divide(samples), samples if positions is None else positions, seed)
+        adjacent = self._shape.adjacent or positions is None or isinstance(self._order, InOrder)
         leaves = self._columns.read(plan, self._request.sample.gamma, adjacent)
         for key, leaf in leaves.items() if self.stats else ():
             source, at = plan[str(key[0])]

@@ -145,13 +145,12 @@ class WindowShape(Shape):
 
     def plan(self, episode: Array, offset: Array, positions: Array, seed: int) -> tuple[Plan, Leaves]:
         length, anchors = self._kind.length, self.anchors(episode, offset)
-        if self._kind.pad == "left":
-            t = anchors[:, None] + np.arange(1 - length, 1)
-            mask = t >= self.first.take(episode)[:, None]
-        else:
-            t = anchors[:, None] + np.arange(length)
-            mask = t <= self.last.take(episode)[:, None]
-        np.putmask(t, ~mask, -1)
+        starts = anchors + (1 - length) if self._kind.pad == "left" else anchors
+        t, mask = starts[:, None] + np.arange(length), np.ones((len(starts), length), bool)
+        first, last = self.first.take(episode), self.last.take(episode)
+        padded = np.flatnonzero((starts < first) | (starts + (length - 1) > last))
+        mask[padded] = real = (t[padded] >= first[padded, None]) & (t[padded] <= last[padded, None])
+        t[padded] = np.where(real, t[padded], -1)
         at = self._locate(episode, t)
         return self._base_plan(at, at), {("mask",): mask}
 

@@ -34,10 +34,7 @@ def compute_stats(view: View, names: Sequence[str] | None, cache: Path) -> Stats
     if not len(view):
         raise ConfigError("There are no episodes to describe: the selection is empty.")
     keys = [k for k, s in view.schema.items() if k[0] in (numeric if names is None else names) and s.dtype.kind in "biuf"]
-    # The index's hash stands for all the content, since it names the segments' runs one by one.
-    stored = "".join(file.hash for file in view.store.manifest.files)
-    chosen = b"".join(np.ascontiguousarray(part).tobytes() for part in (view.numbers, view.starts, view.lengths))
-    entry = CacheEntry(cache, digest(b"stats 1" + stored.encode() + chosen), f"statistics of {view.store.name}")
+    entry = CacheEntry(cache, digest(f"statistics 1 {view.content_key}".encode()), f"statistics of {view.store.name}")
     paths = {key: entry.path / f"{digest(repr(key).encode())}.npz" for key in keys}
     if absent := [key for key in keys if not paths[key].exists()]:
         for key, stats in _measure(view, absent).items():

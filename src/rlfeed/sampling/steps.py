@@ -10,6 +10,7 @@ import numpy as np
 
 from rlfeed.batch import Array, Key
 from rlfeed.sampling import kernels
+from rlfeed.sampling.buffers import Buffers
 from rlfeed.sampling.kernels import ROW_BITS
 from rlfeed.store.index import CLOSING, STORED_SUCCESSOR, TERMINATED, offsets
 from rlfeed.store.view import View
@@ -39,6 +40,7 @@ class Steps:
         self._leaves = {key: (spec, math.prod(spec.shape) * spec.dtype.itemsize) for key, spec in view.schema.items()}
         self._zeros = np.zeros(max(width for _, width in self._leaves.values()), np.uint8)
         self._slot_addresses: dict[Key, int] = {}
+        self._buffers = Buffers()
 
     def locate(self, episode: Array, t: Array) -> Cursor:
         rows, nexts = np.empty((2, t.size), np.int64)
@@ -66,7 +68,7 @@ class Steps:
                 slots = self._slot_addresses.get(key) or self._map(key, _segments_of(rows))
                 jobs.append((addresses[id(rows)], rows.size // len(rows), slots, width, size))
                 size += (rows.size * width + 63) & -64
-        out = np.empty(size, np.uint8)
+        out = self._buffers.take(size)
         if jobs:
             kernels.gather(np.array(jobs), len(requests[0][1]), out, adjacent)
         arrays = []

@@ -24,15 +24,20 @@ def line_blocks(file: SourceFile, start: int = 0, stop: int | None = None) -> It
 
 def _ranged_blocks(file: SourceFile, start: int, stop: int) -> Iterator[memoryview]:
     position = _next_line_start(file, start - 1, stop) if start else 0
+    if position < stop:
+        stop = _next_line_start(file, stop - 1, stop + file.limits.line_bytes + 1)
+    size = BLOCK_BYTES
     while position < stop:
-        data = file.read_range(position, min(position + BLOCK_BYTES, stop))
-        end = data.rfind(b"\n") + 1
+        data = file.read_range(position, min(position + size, stop))
+        end = len(data) if position + len(data) == stop and len(data) <= file.limits.line_bytes else data.rfind(b"\n") + 1
         if not end:
             end = _next_line_start(file, position + len(data), position + file.limits.line_bytes + 1) - position
             _check_length(file, end)
             data = file.read_range(position, position + end)
         yield memoryview(data)[:end]
         position += end
+        # Short lines become many objects, which should stay in cache. Long ones want fewer, larger blocks.
+        size = BLOCK_BYTES if b"\n" in data[: 2**14] else 8 * BLOCK_BYTES
 
 
 def _next_line_start(file: SourceFile, position: int, limit: int) -> int:

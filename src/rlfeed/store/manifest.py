@@ -109,6 +109,8 @@ class Manifest(_Entry):
     skipped: list[Skipped]
     notes: list[str]
     action_bounds: dict[str, tuple[list[float | None], list[float | None]]]
+    source_names: dict[str, str]
+    """What the source called the column behind each role."""
 
     @property
     def files(self) -> list[FileEntry]:

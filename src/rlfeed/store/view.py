@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from rlfeed.batch import Array, Key
-from rlfeed.errors import ConfigError, suggestion
+from rlfeed.batch import Array, Key, label
+from rlfeed.errors import ConfigError, place, suggestion
 from rlfeed.store import partition
 from rlfeed.store.index import ENDINGS, STORED_SUCCESSOR, TERMINATED, TEXT_ID, changes, codes, offsets
 from rlfeed.store.schema import CLOCK, SUCCESSOR_MASK, Spec, merge
+from rlfeed.store.segments import RECORD
 from rlfeed.store.store import Store
 
 
@@ -53,6 +54,11 @@ class View:
         bounds = partition.boundaries(self.lengths, count)
         return [self.steps(start, stop) for start, stop in zip(bounds, bounds[1:], strict=False)]
 
+    def with_successors(self) -> View:
+        """Without the last steps that have no successor."""
+        lengths = self.lengths - ~self.has_successor
+        return View(self.store, self.numbers, self.starts, lengths).select(np.flatnonzero(lengths))
+
     def of_policy(self, policy: str) -> View:
         names, places = self.store.policies
         if policy not in names:
@@ -70,7 +76,7 @@ class View:
     @functools.cached_property
     def policies(self) -> list[str]:
         names, places = self.store.policies
-        return [names[place] for place in np.flatnonzero(np.bincount(places[self.numbers]))]
+        return [names[number] for number in np.flatnonzero(np.bincount(places[self.numbers]))]
 
     @functools.cached_property
     def schema(self) -> dict[Key, Spec]:
@@ -106,6 +112,11 @@ class View:
         return bool(self.store.episodes["successor"].any() or any(s.successors for s in self.store.manifest.segments))
 
     @functools.cached_property
+    def has_rewards(self) -> bool:
+        layouts = {segment.layout for segment in self.store.manifest.segments}
+        return any(leaf.key[0] == "rewards" for layout in layouts for leaf in layout.leaves)
+
+    @functools.cached_property
     def default_columns(self) -> list[str]:
         """What a batch holds unless the user chooses."""
         rewards = ["rewards"] if any(key[0] == "rewards" for key in self.schema) else []
@@ -139,6 +150,14 @@ class View:
             total.update(np.ascontiguousarray(values).tobytes())
         return total.hexdigest()
 
+    @functools.cached_property
+    def content_key(self) -> str:
+        """Changes with any byte that the view could serve. For naming what is derived from it."""
+        total = xxhash.xxh3_128("".join(file.hash for file in self.store.manifest.files).encode())
+        for values in (self.numbers, self.starts, self.lengths):
+            total.update(np.ascontiguousarray(values).tobytes())
+        return total.hexdigest()
+
     def extent(self) -> dict[str, int]:
         """Episodes, steps, and the bytes of the segments that a reader of this view needs."""
         size = sum(self.store.manifest.segments[number].size for number in self.segments)
@@ -151,7 +170,7 @@ class View:
         columns = {
             "eps_id": self.numbers,
             "length": self.lengths,
-            "return": pa.array(returns) if any(self._has_rewards()) else pa.nulls(len(self), pa.float64()),
+            "return": pa.array(returns) if self.has_rewards else pa.nulls(len(self), pa.float64()),
             "ending": pa.array(ENDINGS).take(self.endings),
             "source_id": self.source_ids(),
             "file": pa.array([source.name for source in store.manifest.sources]).take(store.runs["source"][first]),
@@ -163,13 +182,50 @@ class View:
             columns["env_episode"] = self._environment_episodes()[self.numbers]
         return pa.table(columns)
 
+    def bounds(self, key: Key) -> tuple[Array, Array]:
+        """The least and greatest values of a leaf: those that the source recorded, or else its type's."""
+        dtype, shape = self.schema[key]
+        widest = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        recorded = self.store.manifest.action_bounds.get(label(key), ([], []))
+        low, high = (
+            np.array([limit if v is None else v for v in values]).reshape(shape) if values and len(values) == np.prod(shape) else np.full(shape, limit)
+            for values, limit in zip(recorded, widest, strict=True)
+        )
+        return low, high
+
+    def seams(self) -> tuple[Array, Array, Array]:
+        """Where one run of an episode meets the next: the earlier run, the episode's position, and that run's last t."""
+        counts = self.store.episodes["runs"][self.numbers]
+        own = self.store.episodes.runs_of(self.numbers)
+        position, ends = np.repeat(np.arange(len(self)), counts), offsets(self.store.runs["length"][own])
+        t = ends[1:] - 1 - ends[offsets(counts)[:-1]][position]
+        inside = np.flatnonzero(position[:-1] == position[1:])
+        return own[inside], position[inside], t[inside]
+
+    def broken_successors(self) -> tuple[Array, Array]:
+        """The position and t of each step whose stored `new_obs` is not the next step's `obs`."""
+        run, position, t = self.seams()
+        final = self.store.runs["final_obs"][run]
+        broken = (final != 0) & (final != self.store.runs["first_obs"][run + 1])
+        return position[broken], t[broken]
+
+    def origin(self, position: int, t: int = 0) -> str:
+        """The file and the record that a step of an episode came from."""
+        runs, own = self.store.runs, self.store.episodes.runs_of(self.numbers[position : position + 1])
+        starts = offsets(runs["length"][own])
+        place_in_episode = int(np.searchsorted(starts, t, "right")) - 1
+        run = own[place_in_episode]
+        record, row = int(runs["record"][run]), int(runs["row"][run])
+        if later := t - int(starts[place_in_episode]):
+            numbers = self.store.segments([runs["segment"][run]])[0].array(RECORD)
+            record += int(numbers[row + later]) - int(numbers[row])
+        source = self.store.manifest.sources[runs["source"][run]]
+        return place(source.name, record, source.unit)
+
     def source_ids(self) -> pa.Array:
         runs = self.store.runs
         ids = runs["id"].cast(pa.string()) if runs.has(TEXT_ID).any() else _integers_if_possible(runs["id"])
         return ids.take(self.store.episodes["first_run"][self.numbers])
-
-    def _has_rewards(self) -> list[bool]:
-        return [leaf.key[0] == "rewards" for s in self.store.manifest.segments for leaf in s.layout.leaves]
 
     def _environment_episodes(self) -> Array:
         """Agents that share an id share an episode. An agent's second use of an id is another one."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
-from rlfeed.cluster.connection import start_local
+from rlfeed.cluster.connection import BOOTSTRAP_FILE, environment, start_local
 from rlfeed.config import cache_folder
 from rlfeed.episodes import Episodes, load
 from rlfeed.sources.relay import current_node
@@ -25,22 +24,11 @@ _SETTINGS = {
 
 @contextmanager
 def loopback() -> Iterator[None]:
-    """Inside, Ray and the AWS clients talk to this machine only.
-
-    Ray asks cloud metadata addresses where it runs unless ~/ray_bootstrap_config.yaml exists, so HOME is
-    a temporary folder that has one.
-    """
+    """Inside, Ray and the AWS clients talk to this machine only. HOME is a temporary folder."""
     with tempfile.TemporaryDirectory() as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        settings = _SETTINGS | {"HOME": home, "RLFEED_CACHE_DIR": str(cache_folder())}
-        before = {name: os.environ.get(name) for name in settings}
-        os.environ.update(settings)
-        try:
+        Path(home, BOOTSTRAP_FILE).write_text("{}\n")
+        with environment(**_SETTINGS, HOME=home, RLFEED_CACHE_DIR=str(cache_folder())):
             yield
-        finally:
-            for name, value in before.items():
-                os.environ.pop(name, None)
-                os.environ.update({} if value is None else {name: value})
 
 
 @contextmanager

@@ -1,0 +1,3 @@
+from rlfeed.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Seeing the data and the pipeline: inspect, check and profile."""

@@ -1,0 +1,170 @@
+"""The checks that read every step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rlfeed.batch import Array, Key, label
+from rlfeed.diagnostics.findings import SHOWN_PLACES, Finding, by_selection, found
+from rlfeed.errors import ConfigError
+from rlfeed.sampling import kernels
+from rlfeed.sampling.columns import Columns, Leaves
+from rlfeed.sampling.order import Ruler, shuffled
+from rlfeed.store.view import View
+
+_TRAINED_ON = ("obs", "actions", "rewards")
+_DRAWN_STEPS = 4096
+_DRAWN_BYTES = 8 * 2**20
+_OUTLIER_SPREADS = 30
+_JUMP = 4
+"""A jump is a change this many times the usual one, as a root mean square over the dimensions."""
+
+
+def draw_steps(columns: Columns) -> Leaves:
+    """A seeded sample of steps, to tell what is usual. `following` is the next `obs`, or the same at the end."""
+    view, names = columns.view, [name for name in _TRAINED_ON if name in columns.stored]
+    count = min(view.num_steps, _DRAWN_STEPS, max(64, _DRAWN_BYTES // columns.step_bytes(names)))
+    episode, offset = Ruler(view.lengths).divide(np.sort(shuffled(np.arange(count), view.num_steps, 0)))
+    t, is_last = view.starts[episode] + offset, offset == view.lengths[episode] - 1
+    now, after = columns.steps.locate(episode, t), columns.steps.locate(episode, t + ~is_last)
+    return columns.read({name: (name, now) for name in names} | {"following": ("obs", after)}) | {("is_last",): is_last}
+
+
+@dataclass
+class _Tally:
+    """The steps with one kind of fault, in memory that grows with the episodes only."""
+
+    view: View
+    count: int = 0
+    first: list[int] = field(default_factory=list)
+    episodes: list[Array] = field(default_factory=list)
+
+    def add(self, steps: Array) -> None:
+        if len(steps):
+            self.count += len(steps)
+            self.first = [*self.first, *steps[:SHOWN_PLACES].tolist()][:SHOWN_PLACES]
+            self.episodes.append(np.unique(np.searchsorted(self.view.offsets, steps, "right") - 1))
+
+    def findings(self, kind: str, what: str, advice: str) -> list[Finding]:
+        first = np.searchsorted(self.view.offsets, self.first, "right") - 1
+        t = np.array(self.first, int) - self.view.offsets[first] + self.view.starts[first]
+        return found(self.view, kind, what, advice, np.concatenate([first, *self.episodes]), t, self.count)
+
+
+class _Leaf:
+    def __init__(self, view: View, key: Key, drawn: Leaves, bounds: tuple[Array, Array] | None) -> None:
+        self.key, self._bounds = key, bounds
+        self._dtype = np.float32 if drawn[key].dtype in (np.float32, np.uint8, bool) else np.float64
+        usual = _flat(drawn[key]).astype(np.float64)
+        low, high = _quantiles(usual, (0.1, 0.9))
+        far = np.where(high > low, _OUTLIER_SPREADS * (high - low), np.inf)
+        self._is_image = drawn[key].dtype == np.uint8
+        changes = np.zeros(len(low))
+        if key[0] == "obs" and not self._is_image:
+            with np.errstate(invalid="ignore"):
+                moves = np.abs(_flat(drawn["following", *key[1:]]) - usual)[~drawn[("is_last",)]]
+            changes = _quantiles(moves, (0.9,))[0]
+        self.moving = int((changes > 0).sum())
+        largest = np.finfo(self._dtype).max
+        scales = [np.nan_to_num(low) - far, np.nan_to_num(high) + far, 1 / np.where(changes > 0, changes, np.inf)]
+        self._scales = np.clip(scales, -largest, largest).astype(self._dtype)
+        self.extremes = np.array([[np.inf], [-np.inf]], self._dtype).repeat(len(low), axis=1)
+        self.outliers, self.not_finite, self.outside = _Tally(view), _Tally(view), _Tally(view)
+        self._before = np.zeros(len(low), self._dtype)
+
+    def add(self, chunk: Array, start: int) -> Array | int:
+        """Returns each step's jump."""
+        values = _flat(chunk)
+        if self._is_image and self._bounds is None:  # bytes are finite, and none is far from the others
+            self.extremes = np.array([np.minimum(self.extremes[0], values.min(0)), np.maximum(self.extremes[1], values.max(0))])
+            return 0
+        values = values.astype(self._dtype, copy=False)
+        faults, jumps = np.empty(len(values), np.uint8), np.empty(len(values), np.int32)
+        kernels.screen(np.stack([self._before, values[0]]), self._scales, self.extremes.copy(), np.empty(2, np.uint8), edge := np.empty(2, np.int32))
+        kernels.screen(values, self._scales, self.extremes, faults, jumps)
+        jumps[0], self._before = edge[1], values[-1].copy()
+        if faults.any():
+            self.outliers.add(start + np.flatnonzero(faults == 1))
+            self.not_finite.add(start + np.flatnonzero(faults == 2))
+            jumps[faults != 0] = 0
+            jumps[1:][faults[:-1] != 0] = 0
+        if self._bounds and ((self.extremes[0] < self._bounds[0]) | (self.extremes[1] > self._bounds[1])).any():
+            self.outside.add(start + np.flatnonzero(((values < self._bounds[0]) | (values > self._bounds[1])).any(axis=1)))
+        return jumps
+
+    def findings(self, steps: int) -> list[Finding]:
+        name, (least, most) = repr(label(self.key)), self.extremes
+        span = f"which runs from {least.min():.6g} to {most.max():.6g}"
+        findings = [
+            *self.not_finite.findings("not_finite", f"Steps with NaN or infinity in {name}", by_selection("not_finite")),
+            *self.outside.findings(
+                "action_out_of_bounds",
+                f"Steps outside the bounds in {name}, {span}",
+                "They may have been recorded before clipping, or in other units. " + by_selection("action_out_of_bounds"),
+            ),
+            *self.outliers.findings("outlier", f"Steps with an extreme value in {name}, {span}", by_selection("outlier")),
+        ]
+        constant = np.flatnonzero(least == most)
+        if steps > 1 and len(constant) and (not self._is_image or len(constant) == len(least)):
+            which = f" in dimensions {', '.join(map(str, constant[:12]))}" if len(constant) < len(least) else ""
+            advice = "Unless the task is like that, check the recorder and the `columns` map."
+            findings.append(Finding("constant_column", len(constant), f"{name} never changes{which}.", advice, [], constant[:0]))
+        return findings
+
+
+def step_findings(columns: Columns, drawn: Leaves, action_bounds: tuple[Any, Any] | None) -> list[Finding]:
+    view = columns.view
+    keys = [key for key, spec in view.schema.items() if key[0] in _TRAINED_ON and spec.dtype.kind in "biuf" and drawn[key].size]
+    leaves = [_Leaf(view, key, drawn, _bounds(view, key, action_bounds)) for key in keys]
+    threshold, jumps, start = _JUMP**2 * max(1, sum(leaf.moving for leaf in leaves)), _Tally(view), 0
+    for chunk in columns.scan(list(dict.fromkeys(str(key[0]) for key in keys)), 2**21) if keys else ():
+        scores = sum(leaf.add(chunk[leaf.key], start) for leaf in leaves)
+        steps = start + np.flatnonzero(np.asarray(scores) > threshold)
+        jumps.add(steps[view.offsets[np.searchsorted(view.offsets, steps)] != steps])
+        start += len(chunk[keys[0]])
+    advice = "An episode may have ended there with no flag, or with its flag on another row. If another column marks ends, set `episode_end`."
+    findings = [finding for leaf in leaves for finding in leaf.findings(view.num_steps)]
+    return findings + jumps.findings("jump", "Sudden jumps in the observations inside an episode", advice) + _bad_successors(columns)
+
+
+def _bad_successors(columns: Columns) -> list[Finding]:
+    """Only the successors that are no step's `obs` are left to look at."""
+    view = columns.view
+    position, t = view.broken_successors()
+    ends = np.flatnonzero(view.has_successor)
+    position, t = np.append(position, ends), np.append(t, (view.starts + view.lengths - 1)[ends])
+    bad, rows = np.zeros(len(t), bool), max(1, _DRAWN_BYTES // columns.step_bytes(["obs"]))
+    for start in range(0, len(t), rows) if view.stores_successors else ():
+        at = columns.steps.locate(position[start : start + rows], t[start : start + rows])
+        for leaf in columns.read({"new_obs": ("new_obs", at)}).values():
+            if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
+                bad[start : start + rows] |= ~np.isfinite(_flat(leaf)).all(axis=1)
+    return found(view, "not_finite", "Steps with NaN or infinity in a final `new_obs`", by_selection("not_finite"), position[bad], t[bad])
+
+
+def _bounds(view: View, key: Key, given: tuple[Any, Any] | None) -> tuple[Array, Array] | None:
+    if key[0] != "actions" or (given is None and label(key) not in view.store.manifest.action_bounds):
+        return None
+    dtype, shape = view.schema[key]
+    try:
+        low, high = (np.broadcast_to(np.asarray(bound, float), shape).reshape(-1) for bound in given or view.bounds(key))
+    except ValueError:
+        raise ConfigError(f"The bounds {given} don't fit {label(key)!r}, which has shape {shape}.") from None
+    slack = 1e-6 * np.maximum(np.abs(low), np.abs(high)) * (dtype.kind == "f") if np.isfinite([low, high]).all() else 0
+    return low - slack, high + slack
+
+
+def _quantiles(values: Array, levels: tuple[float, ...]) -> Array:
+    """Of each column's finite values, taking the lower of two neighbours so that one wild value can't count."""
+    if not len(values):
+        return np.zeros((len(levels), values.shape[1]))
+    ordered = np.sort(np.where(np.isfinite(values), values, np.nan).T, axis=1)
+    last = np.maximum(np.isfinite(ordered).sum(axis=1) - 1, 0)
+    return np.stack([ordered[np.arange(len(ordered)), (last * level).astype(int)] for level in levels])
+
+
+def _flat(leaf: Array) -> Array:
+    return leaf.reshape(len(leaf), -1)
