@@ -132,9 +132,9 @@ class Config(_Model):
     @property
     def search_folders(self) -> list[str]:
         base = self.base_dir or os.environ.get("RLFEED_BASE_DIR")
-        if not base:
-            return [self.folder]
-        return [self.folder, base if "://" in base else self._absolute(base)]
+        # Ray Tune moves each trial into a folder of its own, and notes where the run was started.
+        folders = [self.folder, os.environ.get("TUNE_ORIG_WORKING_DIR"), base]
+        return [folder if "://" in folder else self._absolute(folder) for folder in folders if folder]
 
     @property
     def cache(self) -> Path:
@@ -147,7 +147,7 @@ class Config(_Model):
 
     def anchored(self) -> Config:
         """A copy whose relative paths mean the same in a process with another working folder."""
-        copy = self.model_copy(update={"base_dir": self.search_folders[-1]})
+        copy = self.model_copy(update={"base_dir": self.base_dir or os.environ.get("RLFEED_BASE_DIR")})
         copy._folder = self.folder
         return copy
 

@@ -65,8 +65,7 @@ def shard(
     builder.progress = progress
     found = survey(config) if config.paths else None
     if found is not None and found.store is None:
-        is_new = not builder.folder.versions()
-        builder.from_files(*data_files(found, config, required=is_new))
+        builder.from_files(*data_files(found, config, required=not builder.folder.versions()))
     else:
         versions = builder.folder.versions()
         is_itself = found is not None and found.store == builder.folder.place

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any
 
@@ -53,6 +53,10 @@ class ArrayFormat(Format):
     def fragments(self, root: Group, split: Split, reading: Reading) -> Iterator[Fragment]:
         raise NotImplementedError
 
+    def prepare(self, files: Sequence[SourceFile]) -> None:
+        if files[0].suffix in HDF5_SUFFIXES:
+            require("h5py", "hdf5")
+
     def parts(self, file: SourceFile, split_bytes: int) -> int:
         is_local_hdf5 = file.place.is_local and file.head(8) == HDF5_MAGIC
         return math.ceil(file.size / split_bytes) if is_local_hdf5 else 1
@@ -95,13 +99,11 @@ class _Hdf5Group(Group):
 
     def __init__(self, h5py: Any, handle: Any, file: SourceFile) -> None:
         self._h5py, self._handle, self._file = h5py, handle, file
-        self.names = []
-        handle.links.iterate(self._list, info=True)
-
-    def _list(self, name: bytes, link: Any) -> None:
-        if link.type == self._h5py.h5l.TYPE_EXTERNAL:
-            raise self._reaches_out(name.decode())
-        self.names.append(name.decode())
+        links: dict[bytes, int] = {}
+        handle.links.iterate(lambda name, link: links.__setitem__(name, link.type), info=True)
+        self.names = [name.decode() for name in links]
+        if h5py.h5l.TYPE_EXTERNAL in links.values():
+            raise self._reaches_out(self.names[list(links.values()).index(h5py.h5l.TYPE_EXTERNAL)])
 
     def __getitem__(self, name: str) -> Any:
         handle = self._h5py.h5o.open(self._handle, name.encode())

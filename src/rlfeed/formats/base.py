@@ -30,6 +30,8 @@ class Fragment:
     missing: dict[Key, Array] = field(default_factory=dict)
     policy: str = DEFAULT_POLICY
     declared: bool = False
+    tabular: bool = False
+    """True if each row stands alone in the source, so that it may leave out columns."""
 
     @property
     def nbytes(self) -> int:
@@ -109,6 +111,9 @@ class Format:
     def accompanies(self, name: str, neighbours: Set[str]) -> bool:
         """True for a file that belongs to such a layout but holds no steps."""
         return False
+
+    def prepare(self, files: Sequence[SourceFile]) -> None:
+        """Load whatever reading these files needs. It is called before workers fork, so that they inherit it."""
 
     def parts(self, file: SourceFile, split_bytes: int) -> int:
         """How many splits of a large file can be read independently."""

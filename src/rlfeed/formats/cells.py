@@ -30,7 +30,7 @@ class Columns:
         self.missing: dict[Key, Array] = {}
 
     def fragment(self, records: Array, policy: str = DEFAULT_POLICY) -> Fragment:
-        return Fragment(self.leaves, records, self.missing, policy)
+        return Fragment(self.leaves, records, self.missing, policy, tabular=True)
 
     def is_opaque(self, key: Key) -> bool:
         """True for a column that is kept as one Python value a step, whatever it holds."""

@@ -6,7 +6,8 @@ import codecs
 import json
 import math
 import re
-from collections.abc import Iterator, Set
+import sys
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import orjson
 
 from rlfeed.errors import DataError
 from rlfeed.formats.base import Format, Fragment, Reading, Split
-from rlfeed.formats.json_parser import LONG_LINE_BYTES, LineParser, explain
+from rlfeed.formats.json_parser import LONG_LINE_BYTES, SCAN_FROM_BYTES, LineParser, explain, load_scanner, scanner_is_loaded
 from rlfeed.formats.records import record_fragments
 from rlfeed.sources.files import SourceFile
 from rlfeed.sources.lines import BLOCK_BYTES, line_blocks
@@ -33,6 +34,11 @@ class Json(Format):
         root, found, _ = name.rpartition("/meta/")
         return bool(found) and f"{root}/meta/info.json" in neighbours
 
+    def prepare(self, files: Sequence[SourceFile]) -> None:
+        is_large = sum(file.size for file in files) >= SCAN_FROM_BYTES // (16 if "numba" in sys.modules else 1)
+        if is_large and b"\n" not in max(files, key=lambda file: file.size).head(LONG_LINE_BYTES):
+            load_scanner()
+
     def parts(self, file: SourceFile, split_bytes: int) -> int:
         return 1 if _DOCUMENT.match(file.head(4096)) else math.ceil(file.size / split_bytes)
 
@@ -41,7 +47,7 @@ class Json(Format):
             yield from _read_document(split.file, reading)
             return
         reading.unit = "line"
-        parser, span = LineParser(), split.share(split.file.size)
+        parser, span = LineParser(scanner_is_loaded()), split.share(split.file.size)
         for block in line_blocks(split.file, span.start, span.stop):
             lines = _lines(block)
             numbers = np.arange(len(lines)) + reading.own_records + 1
@@ -68,13 +74,12 @@ def _parse(lines: list[Any], numbers: Any, parser: LineParser, reading: Reading)
             pass
     records, kept = [], []
     for number, line in zip(numbers, lines, strict=True):
-        if len(line) < LONG_LINE_BYTES and not bytes(line).removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
-            continue
         try:
             records.append(parser.parse(line))
             kept.append(number)
         except DataError as error:
-            reading.refuse(number, error.cause)
+            if bytes(line).removeprefix(codecs.BOM_UTF8).strip(b" \t\r\n\x1a"):
+                reading.refuse(number, error.cause)
     return records, np.array(kept, np.int64)
 
 

@@ -1,65 +1,76 @@
-"""Parses one line of JSON as Python writes it, with long lists of numbers going straight into arrays."""
+"""Parses one line of JSON as Python writes it."""
 
 from __future__ import annotations
 
 import json
-import math
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import orjson
-import simdjson
 
-from rlfeed.batch import Array
-from rlfeed.dtypes import narrowed
 from rlfeed.errors import DataError
 
 LONG_LINE_BYTES = 8192
-# The fast parsers refuse NaN and Infinity. These numbers take their place while a line is parsed.
-_STAND_INS = {b"NaN": 1.3579246801357913e-303, b"Infinity": 2.4681357902468024e-303}
-_MEANINGS = dict(zip(_STAND_INS.values(), (math.nan, math.inf), strict=True))
-_MEANINGS[-_STAND_INS[b"Infinity"]] = -math.inf
+SCAN_FROM_BYTES = 64 * 2**20
+"""With less than this in long lines, loading the compiled scanner takes more time than it saves."""
+_MOST_LIFTED = 4096
+
+
+def scanner_is_loaded() -> bool:
+    return "rlfeed.formats.json_scan" in sys.modules
+
+
+def load_scanner() -> None:
+    LineParser(scan=True).parse(b" " * LONG_LINE_BYTES + b"0")
 
 
 class LineParser:
-    def __init__(self) -> None:
-        self._parser = simdjson.Parser()
-        self._has_stand_ins = False
+    """With `scan`, a long line's lists of numbers go straight into arrays."""
+
+    def __init__(self, scan: bool = False) -> None:
+        self._scan = scan
+        self._remainder, self._numbers = np.empty(0, np.uint8), np.empty(0, np.int64)
 
     def parse(self, line: bytes | memoryview) -> Any:
         """Raises DataError for a line that is not JSON."""
         try:
-            return orjson.loads(line) if len(line) < LONG_LINE_BYTES else self._parse_long(line)
-        except (ValueError, RuntimeError):
+            return self._parse_long(line) if self._scan and len(line) >= LONG_LINE_BYTES else orjson.loads(line)
+        except (ValueError, RecursionError):  # orjson refuses the NaN that Python writes, too
             return parse_slowly(bytes(line))
 
     def _parse_long(self, line: bytes | memoryview) -> Any:
-        try:
-            document, self._has_stand_ins = self._parser.parse(line), False  # type: ignore[arg-type]
-        except ValueError:
-            document, self._has_stand_ins = self._parser.parse(_with_stand_ins(bytes(line))), True
-        return self._convert(document)
+        from rlfeed.formats import json_scan
 
-    def _convert(self, element: Any) -> Any:
-        if isinstance(element, simdjson.Object):
-            return {key: self._convert(element[key]) for key in element}
-        if isinstance(element, simdjson.Array):
-            if (values := _as_array(element)) is not None:
-                return narrowed(self._restore_array(values))
-            items = element.as_list()
-            if items and items[0] is False and _are_flags(items):
-                with suppress(TypeError):  # 0.0 equals False too
-                    return np.frombuffer(bytes(items), bool)  # type: ignore[arg-type]
-            element = items
-        return _restore(element) if self._has_stand_ins else element
+        line = line if line[-1:] == b"\n" else bytes(line) + b"\n"
+        if len(self._remainder) < len(line):
+            self._remainder, self._numbers = np.empty(2 * len(line), np.uint8), np.empty(len(line), np.int64)
+            self._entries = np.empty((_MOST_LIFTED, 4 + json_scan.MOST_DIMENSIONS), np.int64)
+        size, count = json_scan.lift(np.frombuffer(line, np.uint8), self._remainder, self._numbers, self._entries)
+        remainder = self._remainder[:size].tobytes()
+        if remainder.count(json_scan.MARK) != count:
+            raise ValueError("the line holds the mark itself")
+        types = {json_scan.INTEGERS: np.int64, json_scan.FLOATS: np.float64, json_scan.NARROW_FLOATS: np.float32}
 
-    def _restore_array(self, values: Array) -> Array:
-        if self._has_stand_ins and values.dtype.kind == "f":
-            values = values.copy()
-            for stand_in, meaning in _MEANINGS.items():
-                values[values == stand_in] = meaning
-        return values
+        def lifted(kind: int, start: int, stop: int, dimensions: int, *shape: int) -> Any:
+            if kind == json_scan.TEXT:
+                return str(line[start:stop], "ascii")
+            values = self._numbers[start:stop].reshape(shape[:dimensions])
+            dtype = np.dtype(types.get(kind, bool))
+            return (values.view(np.float64) if dtype.kind == "f" else values).astype(dtype)
+
+        values = iter([lifted(*entry) for entry in self._entries[:count].tolist()])
+        record = _put_back(orjson.loads(remainder), values)
+        if next(values, None) is not None:
+            raise ValueError("a key is repeated")
+        return record
+
+
+def _put_back(value: Any, lifted: Iterator[Any]) -> Any:
+    if type(value) is dict:
+        return {key: _put_back(member, lifted) for key, member in value.items()}
+    return next(lifted) if value == "\x01" else value
 
 
 def parse_slowly(line: bytes) -> Any:
@@ -91,51 +102,3 @@ def explain(error: json.JSONDecodeError) -> str:
     return f"is not valid JSON: {error.msg} at column {error.colno}, near {near!r}"
 
 
-def _as_array(element: Any) -> Array | None:
-    """Equally shaped numbers as an array, else None."""
-    shape, first = [], element
-    while isinstance(first, simdjson.Array) and len(first) and len(shape) < 32:
-        shape.append(len(first))
-        first = first[0]
-    if type(first) not in (int, float):
-        return None
-    for code, dtype in (("i", np.int64), ("u", np.uint64), ("d", np.float64))[0 if type(first) is int else 2 :]:
-        try:
-            values = np.frombuffer(element.as_buffer(of_type=code), dtype)
-            # The buffer is flat, so it can't show rows that are too long and too short by as much.
-            regular = values.size == math.prod(shape) and _is_regular(element, shape[1:])
-        except (TypeError, ValueError):
-            continue
-        return values.reshape(shape) if regular else None
-    return None
-
-
-def _are_flags(items: list[Any]) -> bool:
-    # Counting is quick only for the value that the list is full of.
-    others = len(items) - items.count(False)
-    return not others or others == list(filter(None, items)).count(True)
-
-
-def _is_regular(element: Any, inner: list[int]) -> bool:
-    if not inner:
-        return True
-    if set(map(len, element)) != {inner[0]}:
-        return False
-    return len(inner) == 1 or all(_is_regular(row, inner[1:]) for row in element)
-
-
-def _with_stand_ins(line: bytes) -> bytes:
-    if b'\\"' in line:
-        raise ValueError("can't tell text from numbers by counting quotes")
-    parts = line.split(b'"')
-    for token, number in _STAND_INS.items():
-        parts[::2] = [part.replace(token, b" %r " % number).replace(b"- ", b"-") for part in parts[::2]]
-    return b'"'.join(parts)
-
-
-def _restore(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_restore(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _restore(item) for key, item in value.items()}
-    return _MEANINGS.get(value, value) if type(value) is float else value

@@ -16,7 +16,7 @@ import lz4.frame
 import numpy as np
 import pybase64
 
-from rlfeed.batch import Array, Key, flatten, nest
+from rlfeed.batch import Array, Key, flatten, map_leaves, nest
 from rlfeed.errors import DataError, brief
 
 PACKED_PREFIX = "BCJNG"
@@ -140,7 +140,7 @@ def _vet(blob: bytes) -> list[tuple[int, int]]:
 
 def _learn(blob: bytes, value: Any, payloads: list[tuple[int, int]]) -> _Template | None:
     leaves = flatten(value)
-    if not leaves or len(leaves) != len(payloads):
+    if not leaves or len(leaves) != len(payloads) or nest(map_leaves(id, leaves)) != map_leaves(id, value):
         return None
     frame, found, position = [], [], 0
     for (key, leaf), (start, stop) in zip(leaves.items(), payloads, strict=True):

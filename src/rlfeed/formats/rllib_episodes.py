@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import msgpack
 import numpy as np
+
+# RLlib replaces `msgpack.unpackb` with msgpack-numpy's, which runs the pickles in object arrays.
+from msgpack._cmsgpack import unpackb
 
 from rlfeed.batch import Array, Key, flatten
 from rlfeed.errors import DataError
@@ -23,7 +25,7 @@ def stored_episode_fragments(cells: list[bytes], numbers: Array, reading: Readin
 
 def _decode(cell: bytes, number: int, reading: Reading) -> list[Fragment]:
     try:
-        state = msgpack.unpackb(cell, object_hook=_numpy_value, strict_map_key=False)
+        state = unpackb(cell, object_hook=_numpy_value, strict_map_key=False)
         agents = state.get("agent_episodes", {None: state})
         states = agents.values() if isinstance(agents, dict) else [agent for _, agent in agents]
         return [fragment for agent in states for fragment in _agent_fragments(agent, number, reading)]

@@ -63,7 +63,7 @@ class Collector:
     def _completed(self, fragment: Fragment) -> Fragment:
         """A closing row that was decoded alone lacks the columns that it leaves empty."""
         last = self._last
-        if last is None or len(fragment.records) > 1 or not fragment.columns.keys() < last.columns.keys():
+        if not (last and fragment.tabular and len(fragment.records) == 1 and fragment.columns.keys() < last.columns.keys()):
             return fragment
         try:
             if "actions" in find_roles((str(key[0]) for key in fragment.columns), self._config):

@@ -18,7 +18,7 @@ from rlfeed.ingest.tasks import Outcome
 from rlfeed.sources.listing import natural_key
 from rlfeed.store import arrow
 from rlfeed.store.folder import Folder
-from rlfeed.store.index import EpisodeTable, Runs, offsets
+from rlfeed.store.index import EpisodeTable, Runs, changes, offsets
 from rlfeed.store.manifest import Layout, Manifest, SegmentEntry, Skipped, SourceEntry, manifest_name
 from rlfeed.store.schema import disagreement
 from rlfeed.store.store import Store
@@ -69,6 +69,7 @@ class Draft:
                 runs.replace(
                     source=np.array(sources)[runs["source"]],
                     segment=runs["segment"] + len(self.segments),
+                    position=runs["position"] + (len(self.parts) << 32),
                     record=runs["record"] + shift,
                     last_record=runs["last_record"] + shift,
                 )
@@ -79,7 +80,8 @@ class Draft:
         """Episodes that `earlier` had keep their order, and new ones follow."""
         if not sum(map(len, self.parts)):
             raise self._no_data(config)
-        runs, self.segments = without_unused(Runs.concat(self.parts), self.segments)
+        runs = Runs.concat(self.parts)
+        runs, self.segments = without_unused(runs if earlier is None else self._without_copies(runs), self.segments)
         ranks = np.empty(len(self.sources), np.int64)
         keys = [(source.rank, natural_key(source.name)) for source in self.sources]
         ranks[sorted(range(len(keys)), key=keys.__getitem__)] = np.arange(len(keys))
@@ -119,6 +121,24 @@ class Draft:
         if lost := {segment.path for segment in self.segments} - set(folder.names("segments")):
             raise StorageError(f"{(folder.place / min(lost)).name} vanished before the commit. Run again.")
         return folder.put(manifest_name(version), manifest.to_bytes(), only_if_absent=True)
+
+    def _without_copies(self, runs: Runs) -> Runs:
+        """A new file with exactly the steps of a removed one is that file, copied or packed. It takes over its runs."""
+        gone = [number for number, source in enumerate(self.sources) if source.removed]
+        if not gone or len(self.parts) < 2:
+            return runs
+        totals = np.zeros((len(self.sources), 2), np.uint32)
+        np.add.at(totals, runs["source"], np.stack([runs["length"].astype(np.uint32), runs["checksum"]], axis=1))
+        order = np.lexsort((runs["position"], runs["record"], runs["source"]))
+        first = order[changes(runs["source"][order])]
+        contents = {s: (obs, *totals[s].tolist()) for s, obs in zip(runs["source"][first].tolist(), runs["first_obs"][first], strict=True)}
+        originals, copies = {contents[number]: number for number in gone if number in contents}, []
+        for number in np.unique(runs["source"][len(self.parts[0]) :]).tolist():
+            if (original := originals.pop(contents[number], None)) is not None:
+                self.sources[original], self.sources[number] = self.sources[number], self.sources[original]
+                copies.append(number)
+        self.skipped = [entry for entry in self.skipped if entry.source not in copies]
+        return runs.take(np.flatnonzero(~np.isin(runs["source"], copies)))
 
     def _earlier_numbers(self, earlier: Store, runs: Runs, order: Array, counts: Array) -> Array:
         old, episodes = earlier.runs, earlier.episodes

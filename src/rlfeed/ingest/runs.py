@@ -125,7 +125,7 @@ def _run_starts(rows: Rows, origins: Origins) -> Array:
         starts = changes(origins.barriers, *(values for values in (rows.ids, rows.agents) if values is not None))
         starts[1:] |= (rows.flags[:-1] & (ENDS | CLOSING) != 0) | (rows.flags[1:] & CLOSING != 0)
         if rows.t is not None:
-            starts[1:] |= np.diff(rows.t) != 1
+            starts[1:] |= (np.diff(rows.t) != 1) | (rows.t[1:] != np.floor(rows.t[1:]))
     for key, successors in rows.successors.items():
         starts[1:] |= differing_rows(successors[:-1], rows.columns[key][1:]) & rows.has_successor[:-1]
     return starts

@@ -83,6 +83,7 @@ class Task:
         return f"work/{digest(orjson.dumps([splits, self.config.recipe, self.compress]))}.arrow"
 
     def __call__(self) -> Outcome:
+        _prepare(list({split.file: kind for kind, split in self.splits}.items()))
         meters = {"fetch": Meter(CONNECTIONS, capacity=CONNECTIONS)}
         with ExitStack() as stack:
             queues = []
@@ -117,6 +118,7 @@ class Task:
 
 def plan_tasks(files: Sequence[tuple[SourceFile, str]], workers: int, model: Task) -> list[Task]:
     """Tasks of about equal size that read the files in order."""
+    _prepare(files)
     total = sum(file.size + _FILE_COST for file, _ in files)
     if model.config.parallelism:
         count, total = model.config.parallelism, sum(file.size for file, _ in files)
@@ -187,6 +189,11 @@ def _collect(
             collector.add(fragment, source)
         meters["decode"].count(len(fragment.records), 0)
         meters["group"].count(len(fragment.records), fragment.nbytes)
+
+
+def _prepare(files: Sequence[tuple[SourceFile, str]]) -> None:
+    for name in {name for _, name in files}:
+        get_format(name).prepare([file for file, kind in files if kind == name])
 
 
 def _fetch(kind: str, split: Split, meter: Meter) -> tuple[str, Split]:

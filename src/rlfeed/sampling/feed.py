@@ -34,7 +34,7 @@ class Feed:
             raise ConfigError("Several ranks need one `seed`, or they would each make an order of their own.")
         if seed is not None and (isinstance(seed, bool) or not hasattr(seed, "__index__")):
             raise ConfigError(f"`seed` must be a whole number or None, not {seed!r}.")
-        self.source, self.schedule, self._prefetch_bytes = source, schedule, prefetch_bytes
+        self.source, self.schedule, self.prefetch_bytes = source, schedule, prefetch_bytes
         self.seed = int(seed) if seed is not None else secrets.randbits(52) if source.is_random else 0
         self._gathering, self._waiting, self._started = Meter(), Meter(), 0.0
         self._ahead: Ahead[Span, tuple[Span, Leaves]] | None = None
@@ -75,7 +75,7 @@ class Feed:
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Feed, (self.source, self.schedule, self.seed, self._prefetch_bytes), self.state_dict()
+        return Feed, (self.source, self.schedule, self.seed, self.prefetch_bytes), self.state_dict()
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.load_state_dict(state)
@@ -160,7 +160,7 @@ class Feed:
             return span, leaves
 
         spans = _spans(schedule, self.position, self._end, most)
-        meter.capacity = min(_MOST_AHEAD, self._prefetch_bytes // (most * batch_bytes))
+        meter.capacity = min(_MOST_AHEAD, self.prefetch_bytes // (most * batch_bytes))
         if not meter.capacity:
             return map(gather, spans)
         meter.workers = min(_WORKERS, meter.capacity)

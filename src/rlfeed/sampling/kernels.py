@@ -1,89 +1,27 @@
 """The compiled loops. They check no bounds: `Store` has checked the index, and callers keep the arrays alive.
 
-All but `unpacker` serve any data with one signature. Each is compiled once, and then loaded from disk.
+All but `unpacker` serve any data with one signature.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
-import numba
 import numpy as np
-from llvmlite import ir
-from numba.extending import intrinsic
 
 from rlfeed.batch import Array
+from rlfeed.compiled import compiled, copy, inlined, load, prefetch, scatter_row
 
-F = TypeVar("F", bound=Callable[..., Any])
 ROW_BITS = 32
 """A row's code is `slot << ROW_BITS | row`. Code 0 is a row of zeros, for padding."""
 _ROWS_AHEAD = 16
 _LANES = 512
 _BLOCK = 64
-_BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
-def _compiled(function: F) -> F:
-    options = {"nogil": True, "error_model": "numpy"}
-    try:
-        return cast(F, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # neither the install nor the user's cache folder is writable
-        return cast(F, numba.njit(**options)(function))
-
-
-def _inlined(function: F) -> F:
-    return cast(F, numba.njit(inline="always")(function))
-
-
-def _emit_load(builder: Any, address: Any) -> Any:
-    return builder.load(builder.inttoptr(address, ir.IntType(64).as_pointer()))
-
-
-def _emit_copy(builder: Any, target: Any, source: Any, size: Any) -> None:
-    pointers = [builder.inttoptr(address, _BYTE_POINTER) for address in (target, source)]
-    function = builder.module.declare_intrinsic("llvm.memcpy", [_BYTE_POINTER, _BYTE_POINTER, size.type])
-    builder.call(function, [*pointers, size, ir.IntType(1)(0)])
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _load(_: Any, address: Any) -> Any:
-    return numba.int64(numba.int64), lambda context, builder, signature, args: _emit_load(builder, *args)
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        int32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, int32, int32, int32])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [_BYTE_POINTER], kind)
-        builder.call(function, [builder.inttoptr(args[0], _BYTE_POINTER), int32(0), int32(3), int32(1)])
-
-    return numba.void(numba.int64), generate
-
-
-@intrinsic  # type: ignore[untyped-decorator]
-def _copy(_: Any, target: Any, source: Any, size: Any) -> Any:
-    kind = numba.void(numba.int64, numba.int64, numba.int64)
-    return kind, lambda context, builder, signature, args: _emit_copy(builder, *args)
-
-
-@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def _scatter_row(_: Any, row: Any, targets: Any, index: Any, layout: Any) -> Any:
-    """Copy each field of a row to item `index` of its target. `layout` is a constant: the widths, as text."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        source, int64 = args[0], ir.IntType(64)
-        for field, width in enumerate(map(int, layout.literal_value.split())):
-            target = _emit_load(builder, builder.add(args[1], int64(8 * field)))
-            _emit_copy(builder, builder.add(target, builder.mul(args[2], int64(width))), source, int64(width))
-            source = builder.add(source, int64(width))
-
-    return numba.void(numba.int64, numba.int64, numba.int64, layout), generate
-
-
-@_inlined
+@inlined
 def _mix(value: Any) -> Any:
     """SplitMix64's output function."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -91,13 +29,13 @@ def _mix(value: Any) -> Any:
     return value ^ (value >> np.uint64(31))
 
 
-@_inlined
+@inlined
 def _scramble(value: Any, key: Any) -> Any:
     value = np.uint32(np.uint32(value ^ key) * np.uint32(0x9E3779B1))
     return np.uint32(np.uint32(value ^ (value >> np.uint32(15))) * np.uint32(0x85EBCA6B))
 
 
-@_inlined
+@inlined
 def _feistel(values: Array, count: Any, high: Array, low: Array, bits: int, height: Any, key: Any, rounds: int) -> None:
     """Permutes `values` within range(height << bits), in loops that the compiler turns into vector code."""
     mask, drop = np.uint32((1 << bits) - 1), np.uint32(32 - bits)
@@ -116,7 +54,7 @@ def _feistel(values: Array, count: Any, high: Array, low: Array, bits: int, heig
         values[lane] = np.int64(high[lane]) << bits | np.int64(low[lane])
 
 
-@_compiled
+@compiled
 def shuffle(positions: Array, size: int, seed: int, out: Array) -> None:
     """Rising positions `epoch * size + i` -> the i-th of a permutation of range(size) by the seed and the epoch.
 
@@ -151,7 +89,7 @@ def shuffle(positions: Array, size: int, seed: int, out: Array) -> None:
             count = np.int64(outside)
 
 
-@_compiled
+@compiled
 def uniforms(positions: Array, seed: int, stream: int, out: Array) -> None:
     """A number in [0, 1) that depends on nothing but the seed, the stream and the position."""
     key = _mix(_mix(np.uint64(seed)) + np.uint64(stream))
@@ -160,7 +98,7 @@ def uniforms(positions: Array, seed: int, stream: int, out: Array) -> None:
         out[i] = np.int64(bits >> np.uint64(11)) * 2.0**-53
 
 
-@_compiled
+@compiled
 def divide(values: Array, starts: Array, guide: Array, shift: int, parts: Array, rests: Array) -> None:
     """The part between two `starts` that each value lies in, and how far in. `guide[v >> shift]` is not past it."""
     for i in range(len(values)):
@@ -173,21 +111,21 @@ def divide(values: Array, starts: Array, guide: Array, shift: int, parts: Array,
         parts[i], rests[i] = part, values[i] - starts[part]
 
 
-@_inlined
+@inlined
 def _run_holding(head: int, runs: int, step: int) -> Any:
     """The address of the run that holds a step at or past the end of its episode's first run."""
-    more = _load(head + 24)
+    more = load(head + 24)
     low, high = (more >> 2) & 0x7FFFFFFF, more >> 33
     while low < high:
         middle = (low + high) >> 1
-        if _load(runs + 32 * middle + 8) < step:
+        if load(runs + 32 * middle + 8) < step:
             low = middle + 1
         else:
             high = middle
     return head if more < 4 else runs + 32 * low
 
 
-@_compiled
+@compiled
 def locate(episodes: Array, runs: Array, episode: Array, t: Array, rows: Array, nexts: Array, endings: Array) -> None:
     """Steps `t[i, :]` of `episode[i]` -> their rows, their successors' rows, and ending bits. A negative t pads.
 
@@ -197,7 +135,7 @@ def locate(episodes: Array, runs: Array, episode: Array, t: Array, rows: Array, 
     width, heads, tails = len(t) // len(episode), np.int64(episodes.ctypes.data), np.int64(runs.ctypes.data)
     for i in range(len(episode)):
         head = heads + 32 * episode[i]
-        base, last = _load(head), _load(head + 8)
+        base, last = load(head), load(head + 8)
         for column in range(width):
             j = np.uint64(i * width + column)
             step = t[j]
@@ -206,56 +144,56 @@ def locate(episodes: Array, runs: Array, episode: Array, t: Array, rows: Array, 
                 row, after = 0, 0
             elif step >= last:
                 run = _run_holding(head, tails, step)
-                row = _load(run) + min(step, _load(run + 8))
+                row = load(run) + min(step, load(run + 8))
                 after = row + 1
-                if step >= _load(run + 8):
-                    after, ending = _load(run + 16), _load(run + 24)
+                if step >= load(run + 8):
+                    after, ending = load(run + 16), load(run + 24)
             rows[j], nexts[j], endings[j] = row, after, ending
 
 
-@_inlined
+@inlined
 def _address(rows: int, index: int, bases: int, width: int) -> Any:
-    code = _load(rows + 8 * index)
-    return _load(bases + 8 * (code >> ROW_BITS)) + (code & 0xFFFFFFFF) * width
+    code = load(rows + 8 * index)
+    return load(bases + 8 * (code >> ROW_BITS)) + (code & 0xFFFFFFFF) * width
 
 
-@_inlined
+@inlined
 def _copy_rows(rows: int, bases: int, width: int, out: int, start: int, stop: int, ahead: int, size: int) -> None:
     """Two moves of a constant `size` cover any width up to twice that, with no call to memcpy."""
     for i in range(start, stop):
         later = _address(rows, i + ahead, bases, width)
-        _prefetch(later)
+        prefetch(later)
         if size > 4:
-            _prefetch(later + width - 1)
+            prefetch(later + width - 1)
         if size > 32:
-            _prefetch(later + 64)
+            prefetch(later + 64)
         source, target = _address(rows, i, bases, width), out + i * width
-        _copy(target, source, size)
-        _copy(target + width - size, source + width - size, size)
+        copy(target, source, size)
+        copy(target + width - size, source + width - size, size)
 
 
-@_inlined
+@inlined
 def _copy_stretches(rows: int, bases: int, width: int, out: int, start: int, stop: int, ahead: int) -> None:
     """One memcpy for each stretch of adjacent rows."""
     while start < stop:
-        code, end = _load(rows + 8 * start), start + 1
-        while end + 8 <= stop and _load(rows + 8 * end + 56) == code + end - start + 7:
+        code, end = load(rows + 8 * start), start + 1
+        while end + 8 <= stop and load(rows + 8 * end + 56) == code + end - start + 7:
             differences = 0
             for lane in range(8):  # one vector comparison
-                differences |= (_load(rows + 8 * (end + lane)) - lane) ^ (code + end - start)
+                differences |= (load(rows + 8 * (end + lane)) - lane) ^ (code + end - start)
             if differences:
                 break
             end += 8
-        while end < stop and _load(rows + 8 * end) == code + end - start:
+        while end < stop and load(rows + 8 * end) == code + end - start:
             end += 1
         later = _address(rows, start + ahead, bases, width)
         for offset in range(0, min((end - start) * width + 63, 512), 64):
-            _prefetch(later + offset)
-        _copy(out + start * width, _address(rows, start, bases, width), (end - start) * width)
+            prefetch(later + offset)
+        copy(out + start * width, _address(rows, start, bases, width), (end - start) * width)
         start = end
 
 
-@_compiled
+@compiled
 def gather(jobs: Array, samples: int, out: Array, adjacent: bool) -> None:
     """A job is (the address of its row codes, rows a sample, the address of its slots' addresses, row bytes, out offset).
 
@@ -295,14 +233,14 @@ def unpacker(widths: tuple[int, ...], stride: int) -> Callable[[int, Array, Arra
         for i in range(count):
             later = table + rows[np.uint64(min(i + _ROWS_AHEAD, count - 1))] * stride
             for offset in range(0, stride, 64):
-                _prefetch(later + offset)
-            _scatter_row(table + rows[i] * stride, places, i, layout)
+                prefetch(later + offset)
+            scatter_row(table + rows[i] * stride, places, i, layout)
 
     layout = " ".join(map(str, widths))
-    return _compiled(unpack)
+    return compiled(unpack)
 
 
-@_compiled
+@compiled
 def screen(values: Array, scales: Array, extremes: Array, faults: Array, jumps: Array) -> None:
     """One pass over values [steps, width] for `check`.
 
@@ -325,7 +263,7 @@ def screen(values: Array, scales: Array, extremes: Array, faults: Array, jumps: 
         faults[row], jumps[row] = unusual + (unusual and not np.isfinite(now).all()), jump
 
 
-@_compiled
+@compiled
 def accumulate_backwards(values: Array, starts: Array, gamma: float) -> None:
     """Rewards [steps, width] become returns to go, in place, within each stretch between two `starts`."""
     for part in range(len(starts) - 1):

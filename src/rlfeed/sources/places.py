@@ -76,7 +76,7 @@ class Place:
     def read(self, start: int | None = None, stop: int | None = None) -> bytes:
         with self.guard():
             if self.url is not None:
-                return bytes(self.fs.cat_file(self.path, start, stop))
+                return bytes(self.fs.cat_file(self.path, start=start, end=stop))
             with open(self.path, "rb", buffering=0 if stop is None else -1) as stream:
                 stream.seek(start or 0)
                 return stream.read(-1 if stop is None else stop - (start or 0))

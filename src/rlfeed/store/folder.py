@@ -33,6 +33,8 @@ class Folder:
         place = self.place / subfolder if subfolder else self.place
         try:
             with place.guard():
+                if place.is_local and os.path.isfile(place.path):
+                    return []
                 paths = os.listdir(place.path) if place.is_local else place.fs.ls(place.path, detail=False)
         except MissingPathError:
             return []

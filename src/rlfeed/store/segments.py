@@ -175,6 +175,8 @@ class Segment:
             array, field = self._column(key, successors)
             array = array.values if successors else array
             if (key, successors, None) not in self._arrays:
+                if not (pa.types.is_large_string(array.type) or pa.types.is_large_binary(array.type)):
+                    raise ValueError(f"it holds {array.type} values, not text")
                 array.validate(full=True)
                 self._arrays[key, successors, None] = rows[:0]
             return arrow.to_objects(array.take(arrow.from_numpy(rows)), field)

@@ -1,0 +1,1 @@
+"""Plugins for RLlib, PyTorch and Lightning. Each needs the extra of its name."""

@@ -1,0 +1,75 @@
+import collections
+import os
+import pickle
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import rlfeed
+from rlfeed.formats.pickles import pack, unpickle
+from tests.support import line, write_lines
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize(
+    "value",
+    [
+        np.arange(6, dtype=">i4").reshape(2, 3),
+        np.asfortranarray(np.arange(6.0).reshape(2, 3)),
+        np.float32(1.5),
+        np.array([{"a": 1}, None]),
+        collections.OrderedDict(a=np.zeros(2), b=(np.zeros(2), [1, "x"])),
+        {"a": np.zeros(2), "b": np.zeros(2), "c": {}},
+    ],
+)
+def test_arrays_and_containers(value, protocol):
+    for _ in range(2):  # the second time from the template
+        np.testing.assert_equal(unpickle(pickle.dumps(value, protocol)), value)
+
+
+def test_a_template_is_not_applied_to_another_pickle():
+    for value in (np.zeros((2, 3), "f4"), np.ones((3, 2), "f4"), np.ones((3, 2), "i4"), np.full((3, 2), 2, "i4")):
+        found = unpickle(pickle.dumps(value, 5))
+        assert (found.dtype, found.tolist()) == (value.dtype, value.tolist())
+
+
+def carriers(trap):
+    import msgpack
+
+    tag = {"ARROW:extension:name": "ray.data.arrow_pickled_object", "ARROW:extension:metadata": ""}
+    tagged = pa.schema([pa.field("obs", pa.large_binary(), metadata=tag), ("actions", pa.int64())])
+    cell = {b"nd": True, b"kind": b"O", b"type": "|O", b"shape": [1], b"data": pickle.dumps(trap)}
+    return {
+        "packed": pa.table({"obs": [pack(trap)], "actions": [0]}),
+        "tagged": pa.table({"obs": [pickle.dumps(trap)], "actions": [0]}, tagged),
+        "episode": pa.table({"item": [msgpack.packb({"observations": cell})]}),
+    }
+
+
+@pytest.mark.parametrize("kind", ["json", "packed", "tagged", "episode", "npz"])
+def test_data_never_runs_code(kind, tmp_path):
+    # Both of these put code in place that unpickles.
+    import ray.data  # noqa: F401
+    from ray.rllib.utils.checkpoints import try_import_msgpack
+
+    try_import_msgpack(error=True)
+    trap = Trap(tmp_path / "ran")
+    if kind == "json":
+        write_lines(tmp_path / "a.json", line([1]) | {"obs": pack(trap)})
+    elif kind == "npz":
+        np.savez(tmp_path / "a.npz", obs=np.array([trap]), actions=[0])
+    else:
+        pq.write_table(carriers(trap)[kind], tmp_path / "a.parquet")
+    with pytest.raises(rlfeed.DataError, match="pickled objects" if kind == "npz" else r"(line|row) 1: .*names \w+\.mkdir"):
+        rlfeed.load(tmp_path)
+    assert not (tmp_path / "ran").exists()
