@@ -18,8 +18,10 @@ def run(suite):
         os.environ["RLFEED_CACHE_DIR"] = f"{folder}/cache"
         logging.disable(logging.WARNING)
         with loopback():
-            print(f"\n### {suite}\n\n| Work | rlfeed | Peer | Ratio | Bar |\n|---|---|---|---|---|", flush=True)
-            for row in importlib.import_module(f"benchmarks.{suite}").run(Path(folder)):
+            module = importlib.import_module(f"benchmarks.{suite}")
+            headings = getattr(module, "HEADINGS", ("Work", "rlfeed", "Peer", "Ratio", "Bar"))
+            print(f"\n### {suite}\n\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|", flush=True)
+            for row in module.run(Path(folder)):
                 print(row, flush=True)
 
 

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pyarrow as pa
 
+from rlfeed.batch import flatten, map_leaves
 from rlfeed.formats.pickles import pack
 from rlfeed.testing import make_episodes, to_steps
 
@@ -18,9 +19,9 @@ def steps(count, length=1000, obs=(17,), actions=(6,)):
     table = to_steps(episodes(count, count, obs, actions))
     table["eps_id"], table["t"] = np.divmod(np.arange(count), length)
     table["terminateds"] = table["t"] == length - 1
-    table["new_obs"] = table["new_obs"].copy() if isinstance(table["obs"], np.ndarray) else table["new_obs"]
-    if isinstance(table["obs"], np.ndarray):
-        table["new_obs"][length - 1 :: length] += 1
+    table["new_obs"] = map_leaves(np.copy, table["new_obs"])
+    for leaf in flatten(table["new_obs"]).values():
+        leaf[length - 1 :: length] += 1
     return table
 
 
@@ -37,6 +38,8 @@ def write_json(path, table, per_line=1000, packed=True, first_id=0):
 
 def arrow_table(table):
     def column(values):
+        if isinstance(values, dict):
+            return pa.StructArray.from_arrays(list(map(column, values.values())), list(values))
         if values.ndim == 1:
             return pa.array(values)
         return pa.ListArray.from_arrays(np.arange(len(values) + 1) * values[0].size, values.reshape(-1))

@@ -56,4 +56,6 @@ def growth(folder, table):
         )
         what = "Time" if timed else "A worker's peak memory"
         met = large / small < (12 if timed else 1.5)
-        yield note(f"{what}, 1M and 10M steps", f"{small:.3g} and {large:.3g} {unit}", "in step" if timed else "level", met)
+        yield note(
+            f"{what}, 1M and 10M steps", f"{small:.3g} and {large:.3g} {unit}", "in step" if timed else "level", met
+        )

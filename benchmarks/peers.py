@@ -16,11 +16,11 @@ COLUMNS = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds")
 D3RLPY_PYTHON = Path(os.environ.get("D3RLPY_PYTHON", Path(sys.prefix).with_name(".venv-d3rlpy") / "bin/python"))
 
 
-def numpy_take(table, size):
+def numpy_take(columns, size):
     """Arrays in RAM, a permutation an epoch, and `np.take`."""
-    random, columns = np.random.default_rng(0), {name: np.ascontiguousarray(table[name]) for name in COLUMNS}
+    random, columns = np.random.default_rng(0), {name: np.ascontiguousarray(v) for name, v in columns.items()}
     while True:
-        order = random.permutation(len(table["t"]))
+        order = random.permutation(len(next(iter(columns.values()))))
         for start in range(0, len(order) - size + 1, size):
             rows = order[start : start + size]
             yield {name: np.take(values, rows, axis=0) for name, values in columns.items()}

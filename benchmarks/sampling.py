@@ -4,7 +4,7 @@ import numpy as np
 
 import rlfeed
 from benchmarks import data, peers
-from benchmarks.timing import compare, in_new_process, note, rate
+from benchmarks.timing import compare, in_new_process, note, rate, seconds
 from rlfeed import Goals, Transitions, Windows
 
 UNIT = "steps/s"
@@ -22,7 +22,14 @@ def store(table, path):
 
 
 def ours(episodes, size, sample=None, steps=1, **options):
-    return rate(episodes.batches(size, sample or Transitions(), seed=0, epochs=None, **options), size * steps)
+    """The steady rate, which starts once an epoch has passed and small samples have been packed."""
+    feed = episodes.batches(size, sample or Transitions(), seed=0, epochs=None, **options)
+    rate(feed, size * steps, 0.3)
+    return rate(feed, size * steps)
+
+
+def first_epoch(episodes, size):
+    return episodes.num_steps / seconds(lambda: sum(1 for _ in episodes.batches(size, seed=0)), 9)
 
 
 def fastest(rates):
@@ -39,7 +46,14 @@ def run(folder):
     for size in (256, 4096):
         speed = ours(episodes, size)
         yield compare(f"Transitions, batch {size:,}", speed, *fastest(libraries(table, size)), 15, UNIT)
-        yield compare(f"Transitions, batch {size:,}", speed, "`np.take`", rate(peers.numpy_take(table, size), size), 3, UNIT)
+        yield compare(
+            f"Transitions, batch {size:,}",
+            speed,
+            "`np.take`",
+            rate(peers.numpy_take({name: table[name] for name in peers.COLUMNS}, size), size),
+            3,
+            UNIT,
+        )
 
     folding = {
         "cpprb": rate(peers.cpprb_buffer(table, 256, n_step=3), 256),
@@ -51,6 +65,7 @@ def run(folder):
 
     plain = ours(episodes, 256)
     others = {
+        "The first epoch, set-up included": first_epoch(episodes, 256),
         "Goals": ours(episodes, 256, Goals()),
         "Normalised observations": ours(episodes, 256, normalize=["obs"]),
         "Weighted by episode": ours(episodes, 256, weights=np.arange(len(episodes))),

@@ -1,12 +1,10 @@
 """Clocks, and rows of the results table."""
 
-import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice
 from pathlib import Path
 from statistics import median
 
@@ -38,11 +36,11 @@ def cold_load(source, repeats=5, **settings):
 
 def rate(draw, steps, duration=0.4):
     """Steps a second of `draw`, an iterator or a function that gives `steps` a call: the median of five spells."""
-    batches = draw if hasattr(draw, "__next__") else iter(lambda: (draw(),)[:0] or 1, 0)
+    call = getattr(draw, "__next__", draw)
 
     def pull(count):
-        for _ in islice(batches, count):
-            pass
+        for _ in range(count):
+            call()
 
     count = 4
     while (took := seconds(lambda count=count: pull(count), 1)) < duration / 4:
@@ -53,7 +51,7 @@ def rate(draw, steps, duration=0.4):
 
 def in_new_process(code, python=sys.executable):
     """The last number that `code` prints."""
-    done = subprocess.run([python, "-c", code], check=True, stdout=subprocess.PIPE, text=True, env=os.environ)
+    done = subprocess.run([python, "-c", code], check=True, capture_output=True, text=True)
     return float(done.stdout.split()[-1])
 
 

@@ -38,7 +38,8 @@ def test_bad_settings_name_the_fault(settings, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("paths: a\npaths: b", "twice"), ("- a", "must map"), ("paths: !!python/name:os.system", "YAML")]
+    ("text", "message"),
+    [("paths: a\npaths: b", "twice"), ("- a", "must map"), ("paths: !!python/name:os.system", "YAML")],
 )
 def test_bad_yaml(text, message, tmp_path):
     (tmp_path / "c.yaml").write_text(text)
@@ -63,7 +64,8 @@ def test_secrets_are_not_shown():
 
 
 def test_importing_and_loading_are_light():
-    code = f"import sys, rlfeed; rlfeed.load({str(DATA / 'pendulum.json')!r}); print({{'ray', 'numba'}} & set(sys.modules))"
+    code = f"import sys, rlfeed; rlfeed.load({str(DATA / 'pendulum.json')!r}); "
+    code += "print({'ray', 'numba'} & set(sys.modules))"
     assert python("-c", code).stdout.strip() == "set()"
 
 

@@ -159,7 +159,9 @@ def test_a_damaged_cache_entry_is_built_again(cache):
 
 
 def test_loading_in_parallel_needs_no_main_guard(tmp_path):
-    (tmp_path / "script.py").write_text(f"import rlfeed\nprint(rlfeed.load({str(DATA / 'pendulum.json')!r}, parallelism=3))")
+    (tmp_path / "script.py").write_text(
+        f"import rlfeed\nprint(rlfeed.load({str(DATA / 'pendulum.json')!r}, parallelism=3))"
+    )
     assert python(tmp_path / "script.py").stdout == "Episodes(12 episodes, 2,400 steps)\n"
 
 

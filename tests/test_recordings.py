@@ -31,7 +31,11 @@ def numbers(value):
     """One step's value as a flat list, with dict keys sorted."""
     if isinstance(value, dict):
         return [number for key in sorted(value) for number in numbers(value[key])]
-    return [n for member in value for n in numbers(member)] if isinstance(value, list | tuple) else np.ravel(value).tolist()
+    return (
+        [n for member in value for n in numbers(member)]
+        if isinstance(value, list | tuple)
+        else np.ravel(value).tolist()
+    )
 
 
 def as_truth(name, episode):
@@ -85,7 +89,9 @@ def test_values_that_are_not_finite_survive():
     np.testing.assert_array_equal(episode["extra"][:8], [0, 0.5, 1, np.nan, 2, np.inf, 3, -np.inf])
 
 
-@pytest.mark.parametrize("path", ["cartpole/large.json", "cartpole/small.json", "pendulum/large.json", "pendulum/small.json"])
+@pytest.mark.parametrize(
+    "path", ["cartpole/large.json", "cartpole/small.json", "pendulum/large.json", "pendulum/small.json"]
+)
 def test_equal_to_rllibs_reader(path):
     from ray.rllib.offline import JsonReader
 

@@ -51,7 +51,10 @@ def test_shards_are_real_datasets_of_whole_episodes(ray):
 
 def test_nested_spaces_and_objects_through_ray():
     made = make_episodes([3, 2], obs={"a": (2,), "b": ((2, 2), np.uint8)}, actions=[3, (2,)])
-    made = [e | {"infos": np.array([{"k": n}] * len(e["rewards"])), "name": np.array(["x"] * len(e["rewards"]))} for n, e in enumerate(made)]
+    made = [
+        e | {"infos": np.array([{"k": n}] * len(e["rewards"])), "name": np.array(["x"] * len(e["rewards"]))}
+        for n, e in enumerate(made)
+    ]
     dataset = of(made).to_ray()
     np.testing.assert_array_equal(dataset.take(1)[0]["obs"]["b"], made[0]["obs"]["b"][0])
     assert_same_episodes(rlfeed.load(lambda: dataset), made)
@@ -148,7 +151,9 @@ def test_a_none_shard():
 def test_the_link_survives_pickling_and_is_lost_on_change():
     shard = get_dataset_and_shards(config(paths=PENDULUM), 2)[1][2]
     assert view_of(pickle.loads(pickle.dumps(shard))).num_steps == 1200
-    assert DatasetReader(shard.map(lambda row: row | {"rewards": 7.0}), asking(50)).next()["rewards"].tolist() == [7] * 50
+    assert (
+        DatasetReader(shard.map(lambda row: row | {"rewards": 7.0}), asking(50)).next()["rewards"].tolist() == [7] * 50
+    )
     batch = DatasetReader(shard.filter(lambda row: row["eps_id"] == 7 and row["t"] >= 190), asking(10)).next()
     assert (set(batch["eps_id"]), sorted(batch["t"])) == ({7}, list(range(190, 200)))
     assert view_of(shard.limit(3)) is view_of(shard.select_columns(["obs"])) is None
@@ -169,7 +174,9 @@ def test_readers_that_hold_every_cpu_get_batches(ray):
             return DatasetReader(shard).next().count, rlfeed.load(DATA / "cartpole.zip", parallelism=2).num_steps
 
     workers, shards = [Worker.remote() for _ in range(2)], get_dataset_and_shards(config(paths=PENDULUM), 2)[1]
-    results = ray.get([worker.read.remote(shard) for worker, shard in zip(workers, shards[1:], strict=True)], timeout=90)
+    results = ray.get(
+        [worker.read.remote(shard) for worker, shard in zip(workers, shards[1:], strict=True)], timeout=90
+    )
     assert [count for count, _ in results] == [600, 600]
     ray.kill(workers[0])
     assert ray.get(Worker.remote().read.remote(shards[1]), timeout=90) == results[0]

@@ -102,4 +102,6 @@ def leading_zeros(_: Any, value: Any) -> Any:
 
 @_instruction
 def as_float(_: Any, bits: Any) -> Any:
-    return numba.float64(numba.uint64), lambda context, builder, signature, args: builder.bitcast(*args, ir.DoubleType())
+    return numba.float64(numba.uint64), lambda context, builder, signature, args: builder.bitcast(
+        *args, ir.DoubleType()
+    )

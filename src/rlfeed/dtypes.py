@@ -28,7 +28,7 @@ def least_type(values: Array) -> np.dtype[Any]:
     if values.dtype.kind not in "iu" or values.dtype.itemsize < 4 or not values.size:
         return values.dtype
     low, high = int(values.min()), int(values.max())
-    if -_FLOAT32_EXACT <= low and high <= _FLOAT32_EXACT:
+    if low >= -_FLOAT32_EXACT and high <= _FLOAT32_EXACT:
         return np.dtype(np.uint16 if low >= 0 else np.int16)  # what NumPy promotes to float32
     return np.dtype(np.uint64) if low >= 0 else values.dtype
 

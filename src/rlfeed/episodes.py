@@ -53,7 +53,7 @@ class _Sampled:
     def batches(
         self,
         batch_size: int,
-        sample: Sample = Transitions(),  # noqa: B008 (it is frozen)
+        sample: Sample = Transitions(),
         *,
         columns: Sequence[str] | None = None,
         seed: int | None = None,
@@ -71,7 +71,9 @@ class _Sampled:
         from rlfeed.sampling.sampler import Request
 
         source = self._source(Request(sample, columns, shuffle, normalize, weights))
-        return Feed(source, Schedule(source.size, batch_size, epochs, rank, world_size, drop_last), seed, prefetch_bytes)
+        return Feed(
+            source, Schedule(source.size, batch_size, epochs, rank, world_size, drop_last), seed, prefetch_bytes
+        )
 
     def _source(self, request: Request) -> Source:
         raise NotImplementedError
@@ -127,7 +129,9 @@ class Episodes(_Sampled):
     def skipped(self) -> list[dict[str, Any]]:
         """The records that `on_error="skip"` left out: file, record and cause."""
         manifest = self.view.store.manifest
-        return [{"file": manifest.sources[s.source].name, "record": s.record, "cause": s.cause} for s in manifest.skipped]
+        return [
+            {"file": manifest.sources[s.source].name, "record": s.record, "cause": s.cause} for s in manifest.skipped
+        ]
 
     @property
     def notes(self) -> list[str]:
@@ -161,7 +165,9 @@ class Episodes(_Sampled):
         from rlfeed.sampling.order import derive, shuffled
 
         if not 0 < fraction < 1 or len(self) < 2:
-            raise ConfigError(f"A split needs a fraction between 0 and 1 and two episodes, not {fraction} and {len(self)}.")
+            raise ConfigError(
+                f"A split needs a fraction between 0 and 1 and two episodes, not {fraction} and {len(self)}."
+            )
         count = min(max(round(fraction * len(self)), 1), len(self) - 1)
         first = shuffled(np.arange(len(self)), len(self), derive(seed, "split")) < count
         return self.select(first), self.select(~first)
@@ -173,7 +179,9 @@ class Episodes(_Sampled):
 
     def stats(self, columns: Sequence[str] | None = None) -> Stats:
         """Statistics of the stored columns of numbers. They are computed once and kept in the cache."""
-        return compute_stats(self.view, [columns] if isinstance(columns, str) else columns, self.view.store.fetcher.cache)
+        return compute_stats(
+            self.view, [columns] if isinstance(columns, str) else columns, self.view.store.fetcher.cache
+        )
 
     def save(
         self,
@@ -191,7 +199,9 @@ class Episodes(_Sampled):
         if not len(view):
             raise ConfigError("There are no episodes to save: the selection is empty.")
         if not overwrite and folder.versions():
-            raise ConfigError(f"{folder.place.name} holds a store already. Pass overwrite=True to commit a new version.")
+            raise ConfigError(
+                f"{folder.place.name} holds a store already. Pass overwrite=True to commit a new version."
+            )
         builder = Builder(folder, config, choose_runner(config), shards, compress)
         if view.is_cut:
             builder.from_loaded(map(_without_numbering, self), f"pieces of {view.store.name}")
@@ -247,7 +257,9 @@ class Episodes(_Sampled):
         if chosen.dtype == bool and chosen.shape == (len(self),):
             return np.flatnonzero(chosen)
         if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "iu"):
-            raise ConfigError(f"Select by a mask of {len(self)} booleans or by positions, not {chosen.dtype}{list(chosen.shape)}.")
+            raise ConfigError(
+                f"Select by a mask of {len(self)} booleans or by positions, not {chosen.dtype}{list(chosen.shape)}."
+            )
         if chosen.size and not -len(self) <= chosen.min() <= chosen.max() < len(self):
             raise ConfigError(f"Positions run from 0 to {len(self) - 1}, not from {chosen.min()} to {chosen.max()}.")
         return chosen.astype(np.int64)
@@ -269,14 +281,16 @@ class Mixture(_Sampled):
         return MixedSampler([source.view for source in self.sources], self.shares, self.names, request)
 
 
-def mix(sources: Sequence[Any] | Mapping[str, Any], weights: Sequence[float] | Mapping[str, float] | None = None) -> Mixture:
+def mix(
+    sources: Sequence[Any] | Mapping[str, Any], weights: Sequence[float] | Mapping[str, float] | None = None
+) -> Mixture:
     """Sample several sources in fixed shares, equal by default.
 
     A batch's `source` column holds each sample's place in a list of sources, or its key in a dict of them.
     """
     names = np.array(list(sources), object) if isinstance(sources, Mapping) else np.arange(len(sources))
     if isinstance(weights, Mapping):
-        weights = [weights.get(name, math.nan) for name in names]
+        weights = [weights.get(name, math.nan) for name in names.tolist()]
     shares = np.ones(len(names)) if weights is None else np.array(weights, float)
     if shares.shape != names.shape or not (np.isfinite(shares).all() and shares.any() and shares.min() >= 0):
         raise ConfigError(f"{len(names)} sources need as many weights, none negative and not all zero, not {weights}.")

@@ -20,9 +20,7 @@ class ConfigError(Error, ValueError):
 class DataError(Error, ValueError):
     """The data is bad. `file`, `unit` and `record` give the place, where it is known."""
 
-    def __init__(
-        self, cause: str, file: str | None = None, record: int | None = None, unit: str = "record"
-    ) -> None:
+    def __init__(self, cause: str, file: str | None = None, record: int | None = None, unit: str = "record") -> None:
         super().__init__(cause)
         self.cause, self.file, self.record, self.unit = cause, file, record, unit
 

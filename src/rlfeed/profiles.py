@@ -77,7 +77,11 @@ class Profile:
         return stage, None if stage.parent is None else self.stage(stage.parent), stage.queue
 
     def query(
-        self, where: Mapping[str, Mapping[str, Any]] | None = None, sort: str = "id", descending: bool = False, samples: bool = False
+        self,
+        where: Mapping[str, Mapping[str, Any]] | None = None,
+        sort: str = "id",
+        descending: bool = False,
+        samples: bool = False,
     ) -> list[Stage]:
         """`where` maps "id" or "kind" to tests: {"in": [...]}, {"not_in": [...]} or {"contains": text}."""
         stages = self.stages
@@ -104,13 +108,16 @@ class Profile:
         share = self.waiting_share
         waits = f"waits for data {share:.0%} of its time" if share >= 0.01 else f"hardly waits for data ({share:.1%})"
         found = [
-            f"In {'feeding' if stage.kind in _FEEDING else 'ingest'}, the bottleneck is {_ADVICE.get(stage.kind, stage.kind)}."
+            f"In {'feeding' if stage.kind in _FEEDING else 'ingest'}, "
+            f"the bottleneck is {_ADVICE.get(stage.kind, stage.kind)}."
             for stage in reversed(self.bottlenecks(high, low))
         ]
         return " ".join([f"The trainer {waits}.", *(found or ["No single stage holds up the others."])])
 
     def to_dict(self, samples: bool = True) -> dict[str, Any]:
-        return {"verdict": self.verdict(), "waiting_share": self.waiting_share} | asdict(replace(self, stages=self.query(samples=samples)))
+        return {"verdict": self.verdict(), "waiting_share": self.waiting_share} | asdict(
+            replace(self, stages=self.query(samples=samples))
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_text(json.dumps(self.to_dict()))
@@ -129,7 +136,8 @@ class Profile:
 
     def _group(self, head: Stage) -> tuple[list[Stage], list[Stage]]:
         """The stages that work in turn with `head`, and the queued stages that feed them."""
-        members, inputs = [head], []
+        members: list[Stage] = [head]
+        inputs: list[Stage] = []
         for child in map(self.stage, head.children):
             own, fed = ([], [child]) if child.queue else self._group(child)
             members, inputs = members + own, inputs + fed

@@ -1,4 +1,4 @@
-"""What RLlib's old API stack expects of a reader's batches. Imported only on an RLlib worker."""
+"""What RLlib expects of offline batches. Imported only where RLlib is running."""
 
 from __future__ import annotations
 
@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 from ray.rllib.models import ModelCatalog
-from ray.rllib.offline.json_reader import postprocess_actions
-from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, MultiAgentBatch, SampleBatch, concat_samples
-from ray.rllib.utils.spaces.space_utils import flatten_to_single_ndarray
+from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, SampleBatch, concat_samples
+from ray.rllib.utils.spaces.space_utils import clip_action, flatten_to_single_ndarray, normalize_action
 
 from rlfeed.batch import Batch, slice_rows, unbatch
 from rlfeed.errors import ConfigError
@@ -26,27 +25,35 @@ def policy_of(worker: Any, name: str) -> tuple[str, Any]:
 
 def for_worker(batch: Batch, ioctx: Any, recorded_as: str = DEFAULT_POLICY_ID) -> SampleBatch:
     """Preprocessed, with its actions clipped and scaled, and postprocessed: all as the config says."""
-    name, policy = policy_of(ioctx.worker, recorded_as)
+    policy = policy_of(ioctx.worker, recorded_as)[1]
     columns = dict(batch.items())
     for column in {"obs", "new_obs"} & columns.keys():
         columns[column] = _preprocessed(columns[column], policy, ioctx.worker)
     if isinstance(columns["actions"], np.ndarray) and policy.action_space.shape is not None:
         columns["actions"] = columns["actions"].reshape(len(batch), *policy.action_space.shape)
-    return _finished(columns, name, policy, ioctx)
-
-
-def _finished(columns: dict[str, Any], name: str, policy: Any, ioctx: Any) -> SampleBatch:
-    batch = SampleBatch(columns)
-    postprocess_actions(MultiAgentBatch({name: batch}, batch.count), ioctx)
-    if not ioctx.config.get("_disable_action_flattening") and not isinstance(batch["actions"], np.ndarray):
-        batch["actions"] = np.stack([flatten_to_single_ndarray(action) for action in unbatch(batch["actions"])])
+    columns["actions"] = scaled_actions(columns["actions"], policy.action_space_struct, ioctx.config)
+    if not ioctx.config.get("_disable_action_flattening") and not isinstance(columns["actions"], np.ndarray):
+        columns["actions"] = np.stack([flatten_to_single_ndarray(action) for action in unbatch(columns["actions"])])
     if not ioctx.config.get("postprocess_inputs"):
-        return batch
-    columns = dict(batch.items())
+        return SampleBatch(columns)
     # By `t` too, since two records of one episode may stand side by side and not follow each other.
-    starts = np.flatnonzero(changes(columns["eps_id"], columns["t"] - np.arange(batch.count))).tolist()
+    starts = np.flatnonzero(changes(columns["eps_id"], columns["t"] - np.arange(len(batch)))).tolist()
     pieces = (SampleBatch(slice_rows(columns, slice(a, b))) for a, b in zip(starts, [*starts[1:], None], strict=True))
     return concat_samples([policy.postprocess_trajectory(piece) for piece in pieces])
+
+
+def scaled_actions(actions: Any, struct: Any, config: Any) -> Any:
+    """Into the policy's range: the inverse of what an env runner does to a policy's outputs."""
+    normalizes = config.get("normalize_actions")
+    if (normalizes and config.get("actions_in_input_normalized")) or not (normalizes or config.get("clip_actions")):
+        return actions
+    if isinstance(actions, np.ndarray) and isinstance(struct, dict | tuple):
+        raise ConfigError(
+            "These actions were recorded flattened, so they can't be scaled to their nested space. "
+            "If they are the policy's own outputs, set `actions_in_input_normalized=True`."
+        )
+    actions = clip_action(actions, struct) if config.get("clip_actions") else actions
+    return normalize_action(actions, struct) if normalizes else actions
 
 
 def _preprocessed(obs: Any, policy: Any, worker: Any) -> Any:
@@ -55,6 +62,8 @@ def _preprocessed(obs: Any, policy: Any, worker: Any) -> Any:
     is_done = isinstance(obs, np.ndarray) and obs.shape[1:] == policy.observation_space.shape
     if is_done or not worker.preprocessing_enabled:
         return obs
-    preprocessor = ModelCatalog.get_preprocessor_for_space(space, policy.config.get("model"), include_multi_binary=False)
+    preprocessor = ModelCatalog.get_preprocessor_for_space(
+        space, policy.config.get("model"), include_multi_binary=False
+    )
     is_choice = space.shape == () and obs.ndim > 1
     return np.stack([preprocessor.transform(row) for row in unbatch(obs[:, 0] if is_choice else obs)])

@@ -23,6 +23,7 @@ from rlfeed.sources.listing import Listing
 from rlfeed.sources.places import Place
 from rlfeed.store.fetch import Fetcher
 from rlfeed.store.folder import Folder
+from rlfeed.store.manifest import FileEntry
 from rlfeed.store.store import Store
 from rlfeed.store.upkeep import Collected, collect, damaged_files
 from rlfeed.store.view import View
@@ -70,7 +71,9 @@ def shard(
         versions = builder.folder.versions()
         is_itself = found is not None and found.store == builder.folder.place
         if versions and (is_itself or builder.folder.manifest(versions[-1]).recipe is not None):
-            raise ConfigError(f"{builder.folder.place.name} holds a store that this would replace. Choose another folder.")
+            raise ConfigError(
+                f"{builder.folder.place.name} holds a store that this would replace. Choose another folder."
+            )
         if found is None:
             builder.from_loaded(as_tables(find_loader(config)()), loader_name(config))
         else:
@@ -135,11 +138,15 @@ class _Watcher:
 
         def ready(listing: Listing) -> Listing:
             own = ((file, (file.name, file.size, file.stamp)) for file in listing.files)
-            return replace(listing, files=[f for f, s in own if now - self._seen[s] >= self._settle and s not in self._bad])
+            return replace(
+                listing, files=[f for f, s in own if now - self._seen[s] >= self._settle and s not in self._bad]
+            )
 
         return replace(found, listings=list(map(ready, found.listings)))
 
-    def _ingest(self, files: list[DataFile], notes: set[str], present: set[str], stop: threading.Event) -> Iterator[Summary | Error]:
+    def _ingest(
+        self, files: list[DataFile], notes: set[str], present: set[str], stop: threading.Event
+    ) -> Iterator[Summary | Error]:
         while files and files != self._done and not stop.is_set():
             started, builder = time.perf_counter(), self._builder()
             builder.waiting, builder.keeps_work = present - {data.file.name for data in files}, True
@@ -164,7 +171,7 @@ def verify(store: PathLike, **settings: Any) -> list[StoreError]:
     config = make_config(store, **settings)
     folder, version = _find_store(config)
     problems: dict[str, StoreError] = {}
-    files = {}
+    files: dict[str, FileEntry] = {}
     for number in [version] if version else folder.versions():
         try:
             files |= {file.path: file for file in folder.manifest(number).files}

@@ -18,7 +18,11 @@ def as_json(*arguments, **options):
 def test_a_stores_life(tmp_path):
     store = tmp_path / "store"
     rows = cli("shard", ROOT / "configs/local_json.yaml", "--out", store, "--shards", 2).stdout.splitlines()[-3:]
-    assert [row.split()[:3] for row in rows] == [["shard", "episodes", "steps"], ["0", "6", "1,200"], ["1", "6", "1,200"]]
+    assert [row.split()[:3] for row in rows] == [
+        ["shard", "episodes", "steps"],
+        ["0", "6", "1,200"],
+        ["1", "6", "1,200"],
+    ]
     assert as_json("shard", PENDULUM, "--out", store, "--format", "json")["committed"] is False
     assert as_json("verify", store) == {"ok": True, "damaged": []}
     assert as_json("gc", store, "--keep", "1h")["versions"] == []
@@ -31,16 +35,28 @@ def test_a_stores_life(tmp_path):
 
 def test_sharding_starts_no_ray_and_draws_a_bar_on_a_terminal(tmp_path):
     ours, theirs = pty.openpty()
-    code = "import atexit, sys; from rlfeed.cli.app import main; atexit.register(lambda: print('ray' in sys.modules)); main()"
+    code = "import atexit, sys; from rlfeed.cli.app import main\n"
+    code += "atexit.register(lambda: print('ray' in sys.modules)); main()"
     arguments = ["shard", PENDULUM, "--out", tmp_path, "--parallelism", "2"]
-    done = subprocess.run([sys.executable, "-c", code, *arguments], stderr=theirs, stdout=subprocess.PIPE, env=os.environ | {"TERM": "xterm"})
+    done = subprocess.run(
+        [sys.executable, "-c", code, *arguments],
+        stderr=theirs,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TERM": "xterm"},
+    )
     assert done.stdout.endswith(b"False\n")
     assert b"100%" in os.read(ours, 10**5)
 
 
 def test_flags_set_the_config():
     columns = ["obs=state_0,state_2", "actions=push", "terminateds=~alive"]
-    summary = as_json("inspect", DATA / "cartpole.parquet", *(f"--column={c}" for c in columns), "--dtype=obs=float16", "--exclude=gain")
+    summary = as_json(
+        "inspect",
+        DATA / "cartpole.parquet",
+        *(f"--column={c}" for c in columns),
+        "--dtype=obs=float16",
+        "--exclude=gain",
+    )
     assert (summary["columns"][0]["dtype"], summary["columns"][0]["shape"], summary["episodes"]) == ("float16", [2], 16)
     assert "gain" not in [column["name"] for column in summary["columns"]]
 
@@ -72,7 +88,10 @@ def test_profile_and_query(tmp_path):
     assert cli("profile", PENDULUM, "--seconds", 0.3, "--save", tmp_path / "p.json").stdout.startswith("The trainer")
     found = as_json("profile", "--load", tmp_path / "p.json", "--where", "kind=decode,write", "--descending")
     assert [stage["kind"] for stage in found["stages"]] == ["write", "decode"]
-    assert [stage["kind"] for stage in as_json("profile", "--load", tmp_path / "p.json", "--stage", 0)["stages"]] == ["decode", "group"]
+    assert [stage["kind"] for stage in as_json("profile", "--load", tmp_path / "p.json", "--stage", 0)["stages"]] == [
+        "decode",
+        "group",
+    ]
 
 
 def test_the_cache():

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -26,10 +25,23 @@ needs_namespaces = pytest.mark.skipif(
 pytestmark = needs_namespaces
 
 
+# `ray start` refuses to join a cluster that is confined to loopback, so start the node as Ray's own tests do.
+JOIN = """
+import signal, subprocess, sys
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+hidden, name, address = sys.argv[1:]
+subprocess.check_call(["mount", "-t", "tmpfs", "none", hidden])
+ports = {"min_worker_port": 0, "max_worker_port": 0, "dashboard_agent_listen_port": 0}
+settings = RayParams(gcs_address=address, num_cpus=1, resources={name: 9}, object_store_memory=10**8, **ports)
+node = Node(settings, head=False)
+signal.pause()
+"""
+
+
 class Node:
     def __init__(self, name, hidden):
-        script = f'mount -t tmpfs none "$0" && exec "$1" start --block --address="$2" --num-cpus=1 --resources=\'{{"{name}": 9}}\''
-        command = [*UNSHARE, "sh", "-c", script, hidden, Path(sys.executable).with_name("ray"), ray.get_runtime_context().gcs_address]
+        command = [*UNSHARE, sys.executable, "-c", JOIN, hidden, name, ray.get_runtime_context().gcs_address]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, start_new_session=True)
         while name not in ray.cluster_resources():
             assert self.process.poll() is None
@@ -71,7 +83,9 @@ def test_local_files_and_shards_reach_a_node_that_cant_see_them(hidden):
 
     @ray.remote(resources={"far": 1}, num_cpus=0)
     def read(shard):
-        return os.path.exists(path), rlfeed.DatasetReader(shard, rlfeed.IOContext(config={"train_batch_size": 2400})).next()
+        return os.path.exists(path), rlfeed.DatasetReader(
+            shard, rlfeed.IOContext(config={"train_batch_size": 2400})
+        ).next()
 
     for _ in range(2):
         is_visible, batch = ray.get(read.remote(shards[2]), timeout=120)
@@ -94,7 +108,8 @@ def test_one_file_is_split_and_no_steps_pass_through_the_driver(bucket, one_file
 
 def test_the_cli_joins_a_cluster(bucket, one_file):
     address = ray.get_runtime_context().gcs_address
-    done = cli("shard", one_file, "--out", f"{bucket.url}/store", "--ray-address", address, env=os.environ | bucket.environment)
+    flags = [f"--storage-option={name}={value}" for name, value in bucket.options.items()]
+    done = cli("shard", one_file, "--out", f"{bucket.url}/store", "--ray-address", address, *flags)
     assert "16 episodes" in done.stdout
 
 
@@ -145,5 +160,7 @@ print(counters["OutNoRoutes"])
 def test_a_ray_that_rlfeed_starts_stays_on_loopback(tmp_path):
     """With none of the tests' settings, in a network of its own that has no way out."""
     plain = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {"HOME": str(tmp_path)}
-    done = python("-c", f"import os; os.execvp('unshare', ['unshare', '--net', {sys.executable!r}, '-c', {OWN_RAY!r}])", env=plain)
+    done = python(
+        "-c", f"import os; os.execvp('unshare', ['unshare', '--net', {sys.executable!r}, '-c', {OWN_RAY!r}])", env=plain
+    )
     assert done.stdout.split()[-1] == "0"

@@ -1,4 +1,4 @@
-"""What store-v1 holds. It was written once, by `python -m tests.data.make_store_v1`, and must never be written again."""
+"""What store-v1 holds. This script wrote it once, and must never write it again."""
 
 import json
 import os

@@ -13,7 +13,8 @@ episodes = [
 ]
 picks = {
     "episodes": [
-        {"obs": e.observations, "actions": e.actions, "rewards": e.rewards, "terminated": e.terminated} for e in episodes
+        {"obs": e.observations, "actions": e.actions, "rewards": e.rewards, "terminated": e.terminated}
+        for e in episodes
     ]
 }
 pickers = {
@@ -21,7 +22,13 @@ pickers = {
     "3 steps": dataset.MultiStepTransitionPicker(3, 0.9),
     "3 frames": dataset.FrameStackTransitionPicker(3),
 }
-names = {"obs": "observation", "actions": "action", "rewards": "reward", "new_obs": "next_observation", "terminateds": "terminal"}
+names = {
+    "obs": "observation",
+    "actions": "action",
+    "rewards": "reward",
+    "new_obs": "next_observation",
+    "terminateds": "terminal",
+}
 for kind, picker in pickers.items():
     picked = [picker(e, t) for e in episodes for t in range(e.transition_count)]
     picks[kind] = {ours: [getattr(transition, theirs) for transition in picked] for ours, theirs in names.items()}

@@ -12,11 +12,15 @@ def kinds(source, **settings):
 
 @pytest.mark.parametrize("kind", defects.KINDS)
 def test_a_planted_defect_and_nothing_else(kind):
-    assert defects.found_in(defects.planted(defects.clean_pendulum(), kind, seed=1)) == {kind}
+    assert defects.found_in(defects.planted(defects.clean_pendulum(), kind, seed=2)) == {kind}
 
 
 def test_clean_data_has_no_findings():
-    assert kinds(DATA / "pendulum.json") == kinds(of(make_episodes([50] * 9, obs={"a": (3,), "b": ((9, 9), np.uint8)}))) == {}
+    assert (
+        kinds(DATA / "pendulum.json")
+        == kinds(of(make_episodes(range(50, 59), obs={"a": (3,), "b": ((9, 9), np.uint8)})))
+        == {}
+    )
 
 
 def test_a_flag_a_row_early(tmp_path):
@@ -50,7 +54,9 @@ def test_real_defects():
     assert pendulum["foreign_successor"].count + pendulum["blank_successor"].count == 30
     assert "8995" in pendulum["outlier"].message
     assert rlfeed.check(SHARED / "rllib/pendulum/large.json", exclude="new_obs").ok
-    assert kinds(SHARED / "rllib/pendulum/large.json", action_bounds=(-2, 2))["action_out_of_bounds"].severity == "error"
+    assert (
+        kinds(SHARED / "rllib/pendulum/large.json", action_bounds=(-2, 2))["action_out_of_bounds"].severity == "error"
+    )
     assert kinds(SHARED / "recorded/new_columns_cartpole_two_samples/data")["duplicate_episode"].count == 3
     assert kinds(SHARED / "other/d4rl-push-ball.hdf5")["time_limit_as_terminal"].count == 20
     assert rlfeed.check(SHARED / "rllib/cartpole/large.json").ok

@@ -12,7 +12,9 @@ from tests.support import DATA, SHARED, needs_shared, of, python
 def test_the_summary(tmp_path):
     rlfeed.shard(DATA / "cartpole.zip", tmp_path, 3)
     summary, episodes = rlfeed.inspect(tmp_path), rlfeed.load(tmp_path)
-    assert sum(summary["endings"].values()) == sum(summary["length"]["counts"]) == sum(summary["return"]["counts"]) == 16
+    assert (
+        sum(summary["endings"].values()) == sum(summary["length"]["counts"]) == sum(summary["return"]["counts"]) == 16
+    )
     assert sum(shard["steps"] for shard in summary["shards"]) == summary["sources"][0]["steps"] == episodes.num_steps
     assert summary["columns"][0]["std"] == pytest.approx(np.concatenate([e["obs"] for e in episodes]).std())
     code = f"import sys, rlfeed; rlfeed.inspect({str(tmp_path)!r}); print('numba' in sys.modules)"

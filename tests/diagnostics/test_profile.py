@@ -24,7 +24,9 @@ def test_a_slow_stage_of_ingest(stage, bucket, tmp_path, monkeypatch):
     bucket.fs.pipe({f"{bucket.url}/{number}.json": data for number in range(24)})
     if stage != "fetch":
         slow(monkeypatch, *{"decode": (Json, "read", 0.15), "write": (SegmentWriter, "_write", 4)}[stage])
-    with s3.Proxy(bucket.endpoint, lambda _, path: 1.0 if stage == "fetch" and path.endswith(".json") else None) as proxy:
+    with s3.Proxy(
+        bucket.endpoint, lambda _, path: 1.0 if stage == "fetch" and path.endswith(".json") else None
+    ) as proxy:
         profile = rlfeed.profile(bucket.url, seconds=0.1, parallelism=1, storage_options=bucket.through(proxy))
     assert profile.bottlenecks()[0].kind == stage
     assert {"fetch": "nearer the bucket", "decode": "`parallelism`", "write": "faster disk"}[stage] in profile.verdict()
@@ -38,7 +40,10 @@ def test_a_slow_trainer_and_a_slow_gather(monkeypatch):
     feed = episodes.batches(256, epochs=None)
     for _ in range(20):
         next(feed)
-    assert ([stage.kind for stage in feed.profile().bottlenecks()], feed.profile().waiting_share > 0.8) == (["gather"], True)
+    assert ([stage.kind for stage in feed.profile().bottlenecks()], feed.profile().waiting_share > 0.8) == (
+        ["gather"],
+        True,
+    )
     assert feed.profile().verdict().startswith("The trainer waits for data")
 
 
@@ -46,12 +51,21 @@ def tree(*usages):
     """Stages 0 and 1 feed stage 2, which feeds the consumer, 3."""
     queues = [Queue(10, 10 * usage, usage, [1, 2]) for usage in usages]
     links = [("fetch a", 2, []), ("fetch b", 2, []), ("decode", 3, [0, 1]), ("trainer", None, [2])]
-    return Profile([Stage(n, kind, 1, 9 - n, 0, 0, *link, [*queues, None][n]) for n, (kind, *link) in enumerate(links)], 1, 0)
+    return Profile(
+        [Stage(n, kind, 1, 9 - n, 0, 0, *link, [*queues, None][n]) for n, (kind, *link) in enumerate(links)], 1, 0
+    )
 
 
 @pytest.mark.parametrize(
     ("usages", "expected"),
-    [((0.9, 0.8, 0.1), [2]), ((0.9, 0.5, 0.1), []), ((1, 1, 0.8), [3]), ((0, 0.1, 0), [0, 1]), ((0.5, 0.5, 0.5), []), ((0, 0, 1), [])],
+    [
+        ((0.9, 0.8, 0.1), [2]),
+        ((0.9, 0.5, 0.1), []),
+        ((1, 1, 0.8), [3]),
+        ((0, 0.1, 0), [0, 1]),
+        ((0.5, 0.5, 0.5), []),
+        ((0, 0, 1), []),
+    ],
 )
 def test_the_rule(usages, expected):
     assert [stage.id for stage in tree(*usages).bottlenecks()] == expected

@@ -8,7 +8,11 @@ from rlfeed.testing import assert_same_episodes, make_episodes, to_steps
 from tests.support import DATA, joined, lengths, of, python, writers
 
 TARGETS = {"parquet": "out", "json": "out.json", "minari": "out-v0", "d4rl": "out.hdf5"}
-SPACES = [{}, {"obs": ((4, 4, 3), np.uint8), "actions": 3}, {"obs": {"a": (2,), "b": {"c": 4}}, "actions": {"x": (1,), "y": 2}}]
+SPACES = [
+    {},
+    {"obs": ((4, 4, 3), np.uint8), "actions": 3},
+    {"obs": {"a": (2,), "b": {"c": 4}}, "actions": {"x": (1,), "y": 2}},
+]
 
 
 @pytest.mark.parametrize("spaces", SPACES)
@@ -45,21 +49,28 @@ def test_h5py_reads_it(tmp_path):
     steps = to_steps(make_episodes())
     of(steps).export(tmp_path / "a.hdf5", "d4rl")
     with h5py.File(tmp_path / "a.hdf5") as file:
-        for theirs, ours in {"next_observations": "new_obs", "terminals": "terminateds", "timeouts": "truncateds"}.items():
+        for theirs, ours in {
+            "next_observations": "new_obs",
+            "terminals": "terminateds",
+            "timeouts": "truncateds",
+        }.items():
             np.testing.assert_array_equal(file[theirs], steps[ours])
 
 
 STOCK = """
 import sys
+from rlfeed.cluster.connection import start_local
+start_local(num_cpus=6)
 sys.modules["rlfeed"] = None
-import ray
+import gymnasium
 from ray.rllib.algorithms.bc import BCConfig
-ray.init(num_cpus=6, include_dashboard=False)
-config = BCConfig().environment("CartPole-v1", observation_space=(env := __import__("gymnasium").make("CartPole-v1")).observation_space, action_space=env.action_space)
-new = config.copy().offline_data(input_=[sys.argv[1]], dataset_num_iters_per_learner=1).training(train_batch_size_per_learner=64)
-print(new.build_algo().train()["learners"]["default_policy"]["policy_loss"])
-old = config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False).offline_data(input_=sys.argv[2])
-print(old.build_algo().train()["info"]["learner"]["default_policy"]["learner_stats"]["policy_loss"])
+env = gymnasium.make("CartPole-v1")
+config = BCConfig().environment("CartPole-v1", observation_space=env.observation_space, action_space=env.action_space)
+new = config.copy().offline_data(input_=[sys.argv[1]], dataset_num_iters_per_learner=1)
+print(new.training(train_batch_size_per_learner=64).build_algo().train()["learners"]["default_policy"]["policy_loss"])
+old = config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+result = old.offline_data(input_=sys.argv[2]).build_algo().train()
+print(result["info"]["learner"]["default_policy"]["learner_stats"]["policy_loss"])
 """
 
 
@@ -69,17 +80,25 @@ def test_stock_rllib_trains_on_it(tmp_path):
     episodes = rlfeed.load(DATA / "cartpole.zip")
     episodes.export(tmp_path / "parquet", "parquet")
     episodes.export(tmp_path / "json", "json")
-    np.testing.assert_array_equal(joined(JsonReader(str(tmp_path / "json")).read_all_files(), "new_obs"), joined(episodes, "new_obs"))
+    np.testing.assert_array_equal(
+        joined(JsonReader(str(tmp_path / "json")).read_all_files(), "new_obs"), joined(episodes, "new_obs")
+    )
     printed = python("-c", STOCK, tmp_path / "parquet", tmp_path / "json").stdout.splitlines()
     assert [float(text) for text in printed if text.startswith("0.")] == pytest.approx([0.69, 0.69], abs=0.1)
 
 
 @pytest.mark.parametrize(
     ("to", "losses", "kept"),
-    [("parquet", ["successor"], [2, 1]), ("minari", ["'name'", "successor"], [2, 1]), ("d4rl", ["'name'", "unfinished"], [3, 2])],
+    [
+        ("parquet", ["successor"], [2, 1]),
+        ("minari", ["'name'", "successor"], [2, 1]),
+        ("d4rl", ["'name'", "unfinished"], [3, 2]),
+    ],
 )
 def test_what_a_target_cant_hold_is_named_first(to, losses, kept, tmp_path):
-    episodes = of({"obs": range(5), "actions": [0] * 5, "rewards": [1] * 5, "eps_id": [0, 0, 0, 1, 1], "name": list("abcde")})
+    episodes = of(
+        {"obs": range(5), "actions": [0] * 5, "rewards": [1] * 5, "eps_id": [0, 0, 0, 1, 1], "name": list("abcde")}
+    )
     with pytest.raises(rlfeed.ConfigError, match="(?s)" + ".*".join(losses)):
         episodes.export(tmp_path / TARGETS[to], to)
     assert not list(tmp_path.iterdir())

@@ -49,7 +49,9 @@ def test_a_bad_line_is_named_or_skipped(bad, cause, parallelism, tmp_path):
 def test_shapes_that_disagree_name_both_places(tmp_path):
     write_lines(tmp_path / "a.json", line([1], extra=[[1, 2]]))
     write_lines(tmp_path / "b.json", line([1], extra=[[1, 2]]), line([1], extra=[[1, 2, 3]]))
-    with pytest.raises(rlfeed.DataError, match=r"b\.json, line 2: column 'extra' .*\(3,\).*\(2,\) in .*a\.json, line 1"):
+    with pytest.raises(
+        rlfeed.DataError, match=r"b\.json, line 2: column 'extra' .*\(3,\).*\(2,\) in .*a\.json, line 1"
+    ):
         rlfeed.load(tmp_path)
     assert rlfeed.load(tmp_path, dtypes={"extra": "object"})[1]["extra"].tolist() == [[1, 2], [1, 2, 3]]
     assert "extra" not in rlfeed.load(tmp_path, exclude="extra").schema
@@ -76,14 +78,24 @@ def test_values_do_not_change(tmp_path):
 def test_types_are_the_widest_whatever_the_parallelism(parallelism, tmp_path):
     for name, obs, more in (("a", 1, {"x": [3]}), ("b", 0.5, {}), ("c", 2, {"x": [4]})):
         write_lines(tmp_path / f"{name}.json", line([obs], rewards=[0.1 if name == "c" else 1.0], **more))
-    batch = next(rlfeed.load(tmp_path, parallelism=parallelism).batches(3, columns=["obs", "rewards", "x"], shuffle=False))
-    assert (batch["obs"].dtype, batch["obs"].tolist(), batch["rewards"].tolist()) == (np.float32, [1, 0.5, 2], [1, 1, 0.1])
+    batch = next(
+        rlfeed.load(tmp_path, parallelism=parallelism).batches(3, columns=["obs", "rewards", "x"], shuffle=False)
+    )
+    assert (batch["obs"].dtype, batch["obs"].tolist(), batch["rewards"].tolist()) == (
+        np.float32,
+        [1, 0.5, 2],
+        [1, 1, 0.1],
+    )
     np.testing.assert_array_equal(batch["x"], [3, np.nan, 4])
 
 
 def test_time_limits(tmp_path):
     limit = [{}, {"TimeLimit.truncated": True}]
-    lines = [line([1, 2], dones=[0.0, 1.0], infos=limit), line([3, 4], dones=[0, 0], infos=limit), line([5], dones=[1], infos=[{}])]
+    lines = [
+        line([1, 2], dones=[0.0, 1.0], infos=limit),
+        line([3, 4], dones=[0, 0], infos=limit),
+        line([5], dones=[1], infos=[{}]),
+    ]
     episodes = rlfeed.load(write_lines(tmp_path / "a.json", *lines))
     assert endings(episodes) == ["truncated", "truncated", "terminated"]
     assert endings(rlfeed.load(tmp_path, columns={"truncateds": "dones"})) == ["truncated"] * 3
@@ -120,13 +132,19 @@ def plain(value):
 
 NUMBERS = st.floats() | st.integers(-(2**53), 2**53)
 LISTS = st.one_of(
-    *(st.lists(items, max_size=5) for items in (NUMBERS, st.booleans(), st.integers(0, 2**64 - 1), st.text("NaI\"\\[]"))),
+    *(
+        st.lists(items, max_size=5)
+        for items in (NUMBERS, st.booleans(), st.integers(0, 2**64 - 1), st.text('NaI"\\[]'))
+    ),
     st.lists(st.lists(NUMBERS, min_size=1, max_size=3), max_size=4),
     st.lists(st.lists(st.lists(NUMBERS, min_size=1, max_size=2), min_size=2, max_size=2), max_size=3),
 )
 
 
-@given(st.dictionaries(st.text(max_size=3), LISTS | NUMBERS | st.dictionaries(st.just("k"), LISTS)), st.sampled_from([",", " , "]))
+@given(
+    st.dictionaries(st.text(max_size=3), LISTS | NUMBERS | st.dictionaries(st.just("k"), LISTS)),
+    st.sampled_from([",", " , "]),
+)
 def test_long_lines_parse_as_python_does(record, comma):
     record = {"padding": "x" * 9000, **record}
     record = {key: value * 9 if isinstance(value, list) else value for key, value in record.items()}
@@ -140,8 +158,24 @@ def test_the_scanner_rounds_as_python_does():
     texts = {
         "shortest": map(repr, floats.tolist()),
         "from float32": map(repr, random.standard_normal(200_000, np.float32).tolist()),
-        "any digits": (f"{d}e{e}" for d, e in zip(random.integers(10**19, size=200_000, dtype="u8"), random.integers(-80, -5, 200_000), strict=True)),
-        "edges": ["0.0", "-0.0", "1", "0.5", "1E+22", "0.99999999999999999", "0.00001234567890123456789", "NaN", "-Infinity"] * 999,
+        "any digits": (
+            f"{d}e{e}"
+            for d, e in zip(
+                random.integers(10**19, size=200_000, dtype="u8"), random.integers(-80, -5, 200_000), strict=True
+            )
+        ),
+        "edges": [
+            "0.0",
+            "-0.0",
+            "1",
+            "0.5",
+            "1E+22",
+            "0.99999999999999999",
+            "0.00001234567890123456789",
+            "NaN",
+            "-Infinity",
+        ]
+        * 999,
     }
     for name, numbers in texts.items():
         text = f"[{','.join(numbers)}]"

@@ -51,7 +51,9 @@ def laughs():
 
 
 def huge_header():
-    np.lib.format.write_array_header_1_0(stream := io.BytesIO(), {"descr": "<f8", "fortran_order": False, "shape": (10**13,)})
+    np.lib.format.write_array_header_1_0(
+        stream := io.BytesIO(), {"descr": "<f8", "fortran_order": False, "shape": (10**13,)}
+    )
     return stream.getvalue()
 
 
@@ -86,6 +88,8 @@ def test_a_declared_hdf5_array(tmp_path):
 def test_long_lines_load_in_bounded_memory(tmp_path):
     text = json.dumps(line(np.random.default_rng(0).random((4000, 100)).tolist()))
     assert len(text) > 8e6
-    (few, small), (many, large) = (outcome(write_lines(tmp_path / f"{count}.json", *[text] * count)) for count in (25, 100))
+    (few, small), (many, large) = (
+        outcome(write_lines(tmp_path / f"{count}.json", *[text] * count)) for count in (25, 100)
+    )
     assert (few, many) == ("100000", "400000")
     assert large < 1.3 * small

@@ -70,6 +70,8 @@ def test_data_never_runs_code(kind, tmp_path):
         np.savez(tmp_path / "a.npz", obs=np.array([trap]), actions=[0])
     else:
         pq.write_table(carriers(trap)[kind], tmp_path / "a.parquet")
-    with pytest.raises(rlfeed.DataError, match="pickled objects" if kind == "npz" else r"(line|row) 1: .*names \w+\.mkdir"):
+    with pytest.raises(
+        rlfeed.DataError, match="pickled objects" if kind == "npz" else r"(line|row) 1: .*names \w+\.mkdir"
+    ):
         rlfeed.load(tmp_path)
     assert not (tmp_path / "ran").exists()

@@ -62,7 +62,9 @@ def test_csv_options(tmp_path):
 
 
 def test_a_column_map_gives_the_same_steps():
-    expected = [{name: e[name] for name in ("obs", "actions", "terminateds")} for e in rlfeed.load(DATA / "cartpole.zip")]
+    expected = [
+        {name: e[name] for name in ("obs", "actions", "terminateds")} for e in rlfeed.load(DATA / "cartpole.zip")
+    ]
     assert_same_episodes(rlfeed.load(ROOT / "configs/parquet_columns.yaml"), expected)
 
 
@@ -82,7 +84,9 @@ def test_the_error_prints_a_map_to_paste():
 def test_lerobot_names(tmp_path):
     table = {"observation.state": [[1.0], [2.0], [3.0]], "action": [[0.0]] * 3, "episode_index": [0, 0, 1]}
     (tmp_path / "data").mkdir()
-    pq.write_table(pa.table(table | {"frame_index": [0, 1, 0], "next.done": [False, True, True]}), tmp_path / "data/0.parquet")
+    pq.write_table(
+        pa.table(table | {"frame_index": [0, 1, 0], "next.done": [False, True, True]}), tmp_path / "data/0.parquet"
+    )
     write_lines(tmp_path / "meta/info.json", {"fps": 10})
     assert lengths(rlfeed.load(tmp_path)) == [2, 1]
 
@@ -99,13 +103,22 @@ def test_arrow_types(tmp_path):
         "infos": [{"a": 1}, {"b": "x"}],
     }
     pq.write_table(pa.table(table), tmp_path / "a.parquet")
-    expected = {"obs": frames, "actions": np.array(["left", "right"]), "pose": {"x": np.array([1, np.nan]), "v": [[1, 2], [3, 4]]}}
+    expected = {
+        "obs": frames,
+        "actions": np.array(["left", "right"]),
+        "pose": {"x": np.array([1, np.nan]), "v": [[1, 2], [3, 4]]},
+    }
     expected |= {"when": np.array([moment] * 2, "M8[us]"), "blob": [b"\xff", None], "infos": table["infos"]}
     assert_same_episodes(rlfeed.load(tmp_path), [expected])
 
 
 def test_the_user_chooses_what_ends_an_episode(tmp_path):
-    arrays = {"observations": np.arange(6.0), "actions": np.zeros(6), "terminals": [0, 1, 1, 0, 0, 1], "timeouts": [0, 0, 0, 1, 0, 1]}
+    arrays = {
+        "observations": np.arange(6.0),
+        "actions": np.zeros(6),
+        "terminals": [0, 1, 1, 0, 0, 1],
+        "timeouts": [0, 0, 0, 1, 0, 1],
+    }
     path = writers.hdf5(tmp_path / "ant.hdf5", arrays)
     assert lengths(rlfeed.load(path)) == [2, 1, 1, 2]
     episodes = rlfeed.load(path, episode_end="timeouts")

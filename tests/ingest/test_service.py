@@ -111,7 +111,10 @@ def test_gc(logs, out):
     add(logs, "1", 9, 0)
     rlfeed.shard(logs, out)
     reader = rlfeed.load(out, version=1)
-    abandoned, mine = write_lines(out / f"segments/{'a' * 32}.arrow", "x"), write_lines(out / "segments/mine.arrow", "x")
+    abandoned, mine = (
+        write_lines(out / f"segments/{'a' * 32}.arrow", "x"),
+        write_lines(out / "segments/mine.arrow", "x"),
+    )
     assert rlfeed.gc(out, 0, dry_run=True).versions == [1]
     assert (rlfeed.gc(out).versions, os.path.exists(abandoned)) == ([], False)
     assert (rlfeed.gc(out, keep=0).versions, rlfeed.verify(out)) == ([1], [])
@@ -266,7 +269,10 @@ def test_an_anonymous_bucket(bucket):
     bucket.fs.pipe(f"{bucket.url}/a.json", json.dumps(line([1])).encode())
     name = bucket.url.removeprefix("s3://")
     rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"]}
-    policy = {"Version": "2012-10-17", "Statement": [rule | {"Resource": [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]}]}
+    policy = {
+        "Version": "2012-10-17",
+        "Statement": [rule | {"Resource": [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]}],
+    }
     bucket.fs.call_s3("put_bucket_policy", Bucket=name, Policy=json.dumps(policy))
     with pytest.raises(rlfeed.StorageError, match="anon: true"):
         rlfeed.load(bucket.url, storage_options={"endpoint_url": bucket.endpoint})
@@ -276,9 +282,16 @@ def test_an_anonymous_bucket(bucket):
 def test_no_credential_is_written_or_shown(bucket, logs, cache):
     rlfeed.shard(logs, f"{bucket.url}/store", storage_options=bucket.options)
     rlfeed.shard(f"{bucket.url}/store", cache / "copy", storage_options=bucket.options)
-    written = [*bucket.fs.cat(bucket.fs.find(bucket.url)).values(), *(p.read_bytes() for p in cache.rglob("*") if p.is_file())]
+    written = [
+        *bucket.fs.cat(bucket.fs.find(bucket.url)).values(),
+        *(p.read_bytes() for p in cache.rglob("*") if p.is_file()),
+    ]
     flags = [f"--storage-option={name}={value}" for name, value in bucket.options.items()]
-    for arguments in ([f"{bucket.url}/none"], [f"nothing://me:{s3.SECRET}@host/x"], [bucket.url, f"--storage-option=bad={s3.SECRET}"]):
+    for arguments in (
+        [f"{bucket.url}/none"],
+        [f"nothing://me:{s3.SECRET}@host/x"],
+        [bucket.url, f"--storage-option=bad={s3.SECRET}"],
+    ):
         done = python("-m", "rlfeed", "inspect", *arguments, *flags, check=False)
         assert done.stderr.startswith("Error")
         written.append(done.stderr.encode())
@@ -304,7 +317,11 @@ def test_watch_waits_for_files_and_survives_bad_ones(logs, out):
     write_lines(logs / "5.json", line([[1, 2]]))
     add(logs, "6", 6, 6)
     found = [next(events) for _ in range(4)]
-    assert sorted(Path(event.file).name for event in found if isinstance(event, Exception)) == ["3.json", "4.zip", "5.json"]
+    assert sorted(Path(event.file).name for event in found if isinstance(event, Exception)) == [
+        "3.json",
+        "4.zip",
+        "5.json",
+    ]
     add(logs, "3", 7, 7)
     assert next(events).steps == 5
     stop.set()
@@ -313,7 +330,19 @@ def test_watch_waits_for_files_and_survives_bad_ones(logs, out):
 
 
 def test_watch_logs_json_and_stops_on_sigterm(logs, out):
-    command = [sys.executable, "-m", "rlfeed", "shard", logs, "--out", out, "--watch", "--json", "--settle=0", "--interval=60"]
+    command = [
+        sys.executable,
+        "-m",
+        "rlfeed",
+        "shard",
+        logs,
+        "--out",
+        out,
+        "--watch",
+        "--json",
+        "--settle=0",
+        "--interval=60",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
         event = json.loads(watcher.stdout.readline())
         watcher.terminate()

@@ -132,7 +132,11 @@ def test_gaps_and_mismatches():
     counted = table([1, 2, 3, 4], t=[3, 4, 5, 6], new_obs=[2, 9, 4, 5], **ids)
     assert (lengths(counted), pairs(counted)) == ([4], [(1, 2), (2, 9), (3, 4), (4, 5)])
     assert (counted[0]["t"].tolist(), counted[0]["source_t"].tolist()) == ([0, 1, 2, 3], [3, 4, 5, 6])
-    for times in ([0, 40, 20, 70], [1.7e9, 1.7e9 + 2, 1.7e9 + 1, 1.7e9 + 9], ["2024-01-01", "2024-03-01", "2024-02-01", "2025-01-01"]):
+    for times in (
+        [0, 40, 20, 70],
+        [1.7e9, 1.7e9 + 2, 1.7e9 + 1, 1.7e9 + 9],
+        ["2024-01-01", "2024-03-01", "2024-02-01", "2025-01-01"],
+    ):
         assert observed(table([1, 3, 2, 4], t=times, **ids)) == [[1, 2, 3, 4]]
 
 

@@ -108,7 +108,9 @@ def test_resume_from_every_step_on_any_number_of_ranks(kind):
     for done in range(len(whole) + 1):
         remainder = [value for batch in whole[done:] for value in batch]
         for world_size in (1, 2, 3, 5):
-            resumed = global_batches(lambda **place: source.batches(2, seed=99, **place, **options), world_size, feed.state_dict(), 60)
+            resumed = global_batches(
+                lambda **place: source.batches(2, seed=99, **place, **options), world_size, feed.state_dict(), 60
+            )
             flat = [value for batch in resumed for value in batch]
             assert (flat if options["epochs"] else flat[: len(remainder)]) == remainder
         next(feed, None)

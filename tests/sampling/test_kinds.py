@@ -14,7 +14,18 @@ from rlfeed.testing import make_episodes, strategies, to_steps
 from tests.sampling import twin
 from tests.support import DATA, joined, of
 
-OPTIONAL = ["actions", "rewards", "new_obs", "terminateds", "truncateds", "eps_id", "t", "next_actions", "returns_to_go", "discounted_returns_to_go"]
+OPTIONAL = [
+    "actions",
+    "rewards",
+    "new_obs",
+    "terminateds",
+    "truncateds",
+    "eps_id",
+    "t",
+    "next_actions",
+    "returns_to_go",
+    "discounted_returns_to_go",
+]
 COLUMNS = st.lists(st.sampled_from(OPTIONAL), unique=True).map(lambda names: ["obs", *names])
 GAMMAS = st.sampled_from([0.0, 0.5, 0.99, 1.0])
 
@@ -47,12 +58,20 @@ def compare(episodes, kind, columns, expected):
     twin.assert_close(next(episodes.batches(999, kind, columns=columns, seed=3)), [expected[n] for n in order])
 
 
-@given(views(), st.builds(Transitions, st.integers(1, 4), GAMMAS, st.integers(1, 3), st.sampled_from(["repeat", "zero"])), COLUMNS)
+@given(
+    views(),
+    st.builds(Transitions, st.integers(1, 4), GAMMAS, st.integers(1, 3), st.sampled_from(["repeat", "zero"])),
+    COLUMNS,
+)
 def test_transitions(view, kind, columns):
     compare(view[0], kind, columns, list(twin.transitions(view[1], kind, columns)))
 
 
-@given(views(), st.builds(Windows, st.integers(1, 10), st.sampled_from(["right", "left", None]), st.integers(1, 4), GAMMAS), COLUMNS)
+@given(
+    views(),
+    st.builds(Windows, st.integers(1, 10), st.sampled_from(["right", "left", None]), st.integers(1, 4), GAMMAS),
+    COLUMNS,
+)
 def test_windows(view, kind, columns):
     fits = kind.length <= max(len(episode["rewards"]) for _, episode in view[1])
     compare(view[0], kind, columns, list(twin.windows(view[1], kind, columns)) if fits else [])
@@ -72,7 +91,9 @@ def test_goals(view, shares, distribution):
         else:
             assert distance == 0 if shares[0] or t == last else 1 <= distance <= last - t
         if distance >= 0:
-            np.testing.assert_equal(goal, twin.successor(episode, t + distance - 1) if distance else twin.at(episode["obs"], t))
+            np.testing.assert_equal(
+                goal, twin.successor(episode, t + distance - 1) if distance else twin.at(episode["obs"], t)
+            )
 
 
 def test_the_shares_and_distances_of_goals():
@@ -93,13 +114,19 @@ def test_the_shares_and_distances_of_goals():
 def test_d3rlpys_pickers_agree():
     picked = json.loads((DATA / "d3rlpy_picks.json").read_text())
     episodes = of(picked["episodes"])
-    kinds = {"basic": Transitions(), "3 steps": Transitions(3, 0.9), "3 frames": Transitions(frame_stack=3, frame_padding="zero")}
+    kinds = {
+        "basic": Transitions(),
+        "3 steps": Transitions(3, 0.9),
+        "3 frames": Transitions(frame_stack=3, frame_padding="zero"),
+    }
     for name, kind in kinds.items():
         (batch,) = episodes.batches(99, kind, shuffle=False)
         going_on = ~batch["terminateds"]  # after a terminal step d3rlpy puts zeros
         for column, values in picked[name].items():
             rows = going_on if column == "new_obs" else slice(None)
-            np.testing.assert_allclose(batch[column].reshape(len(batch), -1)[rows], np.reshape(values, (len(batch), -1))[rows], atol=1e-6)
+            np.testing.assert_allclose(
+                batch[column].reshape(len(batch), -1)[rows], np.reshape(values, (len(batch), -1))[rows], atol=1e-6
+            )
     (batch,) = episodes.batches(99, Windows(4, "left"), columns=["obs", "actions", "returns_to_go"], shuffle=False)
     for column, values in picked["windows"].items():
         np.testing.assert_allclose(batch[column].ravel(), np.ravel(values), atol=1e-5)
@@ -138,7 +165,12 @@ def test_packed_samples_are_the_same_samples(monkeypatch, cache):
 
 
 def test_weights():
-    episodes = of([episode | {"rewards": np.full(n, r)} for episode, n, r in zip(make_episodes([2, 4, 2]), (2, 4, 2), (0.5, 0, 1.5), strict=True)])
+    episodes = of(
+        [
+            episode | {"rewards": np.full(n, r)}
+            for episode, n, r in zip(make_episodes([2, 4, 2]), (2, 4, 2), (0.5, 0, 1.5), strict=True)
+        ]
+    )
 
     def shares(weights):
         batch = next(episodes.batches(40_000, columns=["eps_id", "t"], weights=weights, seed=0, epochs=None))

@@ -31,7 +31,9 @@ def test_quantiles_are_right_across_shards(tmp_path):
 def test_a_large_mean_costs_no_precision():
     episodes = column(np.float32([10000, 10001, 10002]))
     assert episodes.stats()["obs"].std == pytest.approx(0.8165, abs=1e-4)
-    assert next(episodes.batches(3, shuffle=False, normalize=["obs"]))["obs"] == pytest.approx([-1.2247, 0, 1.2247], abs=1e-4)
+    assert next(episodes.batches(3, shuffle=False, normalize=["obs"]))["obs"] == pytest.approx(
+        [-1.2247, 0, 1.2247], abs=1e-4
+    )
 
 
 def test_values_that_are_not_finite_are_not_counted():
@@ -44,7 +46,9 @@ def test_many_chunks_and_sampled_quantiles(monkeypatch):
     monkeypatch.setattr("rlfeed.sampling.statistics._SAMPLED_NUMBERS", 50_000)
     values = np.arange(300_000.0)
     stats = column(values).stats()["obs"]
-    assert [stats.mean, stats.std, stats.quantile(1)] == pytest.approx([values.mean(), values.std(), 299_999], rel=1e-12)
+    assert [stats.mean, stats.std, stats.quantile(1)] == pytest.approx(
+        [values.mean(), values.std(), 299_999], rel=1e-12
+    )
     assert stats.quantile(0.25) == pytest.approx(75_000, rel=0.03)
 
 

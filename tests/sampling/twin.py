@@ -52,7 +52,9 @@ def transitions(episodes, kind, columns):
             sample, outcome = (step(episode, number, s, kind.gamma, columns) for s in (t, last))
             sample |= {n: outcome[n] for n in ("new_obs", "terminateds", "truncateds", "next_actions") if n in columns}
             if "rewards" in columns:
-                sample["rewards"] = sum(kind.gamma ** (s - t) * float(episode["rewards"][s]) for s in range(t, last + 1))
+                sample["rewards"] = sum(
+                    kind.gamma ** (s - t) * float(episode["rewards"][s]) for s in range(t, last + 1)
+                )
             if kind.n_step > 1:
                 sample["discounts"] = kind.gamma ** (last - t + 1)
             if kind.frame_stack > 1:

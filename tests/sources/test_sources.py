@@ -72,7 +72,12 @@ def test_compressed_streams(suffix, tmp_path):
         rlfeed.load(path)
 
 
-MEMBERS = {"b/odd name.log": text(2), "a.json": text(1), "c.json.gz": gzip.compress(text(3).encode()), "__MACOSX/._a.json": "x"}
+MEMBERS = {
+    "b/odd name.log": text(2),
+    "a.json": text(1),
+    "c.json.gz": gzip.compress(text(3).encode()),
+    "__MACOSX/._a.json": "x",
+}
 
 
 def test_zip_members_under_any_names(tmp_path):
@@ -81,7 +86,9 @@ def test_zip_members_under_any_names(tmp_path):
 
 def test_sources_on_s3(bucket, tmp_path):
     bucket.fs.put_file(archive(tmp_path / "x.zip", MEMBERS), f"{bucket.url}/x.zip")
-    bucket.fs.pipe({f"{bucket.url}/d/4.json": text(4).encode(), f"{bucket.url}/d/5.json.bz2": bz2.compress(text(5).encode())})
+    bucket.fs.pipe(
+        {f"{bucket.url}/d/4.json": text(4).encode(), f"{bucket.url}/d/5.json.bz2": bz2.compress(text(5).encode())}
+    )
     bucket.fs.pipe(f"{bucket.url}/d/_SUCCESS", b"x")
 
     def load(path, **settings):

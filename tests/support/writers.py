@@ -128,7 +128,12 @@ def hdf5(path, arrays):
 
 def d4rl(episodes, folder):
     steps = to_steps(episodes)
-    names = {"observations": "obs", "next_observations": "new_obs", "terminals": "terminateds", "timeouts": "truncateds"}
+    names = {
+        "observations": "obs",
+        "next_observations": "new_obs",
+        "terminals": "terminateds",
+        "timeouts": "truncateds",
+    }
     arrays = {name: steps[source] for name, source in names.items()}
     arrays |= {"actions": steps["actions"], "rewards": steps["rewards"][:, None], "metadata": {"algorithm": "SAC"}}
     return hdf5(folder / "data.hdf5", arrays)

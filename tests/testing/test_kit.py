@@ -28,7 +28,9 @@ def test_check_loader(monkeypatch):
     assert problems(lambda: make_episodes(seed=np.random.SeedSequence().entropy)) == ["repeatable"]
     assert problems(lambda: [e | {"new_obs": e["obs"]} for e in defects.clean_pendulum()]) == ["aligned"]
     read = Json.read
-    monkeypatch.setattr(Json, "read", lambda self, split, reading: iter(()) if split.part > 5 else read(self, split, reading))
+    monkeypatch.setattr(
+        Json, "read", lambda self, split, reading: iter(()) if split.part > 5 else read(self, split, reading)
+    )
     assert problems(DATA / "pendulum.json") == ["complete"]
 
 

@@ -28,7 +28,9 @@ def test_validation_is_by_episode_and_sanity_steps_change_nothing(store, tmp_pat
     assert len(fit(store, tmp_path, validation=0).trained) == 14
 
 
-@pytest.mark.parametrize(("options", "steps"), [({"max_steps": 3}, 3), ({"limit_train_batches": 4}, 8), ({"stop_at": 9}, 9)])
+@pytest.mark.parametrize(
+    ("options", "steps"), [({"max_steps": 3}, 3), ({"limit_train_batches": 4}, 8), ({"stop_at": 9}, 9)]
+)
 def test_stopping_in_mid_epoch(store, tmp_path, options, steps):
     assert fit(store, tmp_path, **options).trained == fit(store, tmp_path).trained[:steps]
 

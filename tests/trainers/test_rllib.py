@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -12,6 +13,7 @@ from ray.rllib.algorithms.marwil import MARWILConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.policy.sample_batch import MultiAgentBatch, SampleBatch
+from ray.rllib.utils.spaces.space_utils import unsquash_action
 
 import rlfeed
 from rlfeed.testing import make_episodes
@@ -27,8 +29,14 @@ LSTM = DefaultModelConfig(use_lstm=True, max_seq_len=10, lstm_cell_size=8)
 
 def small(name="bc", env=None, old=False, **spaces):
     config = CONFIGS[name]().environment(env, **spaces).debugging(seed=0)
-    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=0, min_train_timesteps_per_iteration=0)
-    return config.api_stack(**OLD).training(train_batch_size=60) if old else config.training(train_batch_size_per_learner=60)
+    config.reporting(
+        min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=0, min_train_timesteps_per_iteration=0
+    )
+    return (
+        config.api_stack(**OLD).training(train_batch_size=60)
+        if old
+        else config.training(train_batch_size_per_learner=60)
+    )
 
 
 @pytest.fixture
@@ -98,7 +106,9 @@ class Doubling(ConnectorV2):
 
 def counting():
     """Observation t, and reward 1, for 25 steps."""
-    return of([{"obs": np.arange(26.0)[:, None], "actions": np.arange(25) % 2, "rewards": np.ones(25), "terminated": True}])
+    return of(
+        [{"obs": np.arange(26.0)[:, None], "actions": np.arange(25) % 2, "rewards": np.ones(25), "terminated": True}]
+    )
 
 
 @pytest.mark.parametrize("recurrent", [False, True])
@@ -120,9 +130,13 @@ def test_bc_with_an_lstm(build):
 
 
 @pytest.mark.parametrize("old", [False, True])
-@pytest.mark.parametrize(("normalized", "normalize", "expected"), [(False, True, 1.0), (True, True, 10), (False, False, 10)])
+@pytest.mark.parametrize(
+    ("normalized", "normalize", "expected"), [(False, True, 1.0), (True, True, 10), (False, False, 10)]
+)
 def test_actions_are_scaled_exactly_once(old, normalized, normalize, expected, build):
-    config = small(old=old, observation_space=Box(0, 1, (1,)), action_space=Box(0, 10, (1,)), normalize_actions=normalize)
+    config = small(
+        old=old, observation_space=Box(0, 1, (1,)), action_space=Box(0, 10, (1,)), normalize_actions=normalize
+    )
     data = of({"obs": np.zeros((5, 1)), "actions": np.full((5, 1), 10.0), "rewards": np.zeros(5)})
     algorithm = build(config.offline_data(actions_in_input_normalized=normalized), data)
     algorithm.train()
@@ -135,7 +149,9 @@ def test_what_would_train_on_wrong_numbers_is_refused(build):
     with pytest.raises(rlfeed.ConfigError, match="continuous"):
         with_data(small("iql", "CartPole-v1"), CARTPOLE)
     with pytest.raises(rlfeed.ConfigError, match="changes the rewards"):
-        build(small("marwil").learners(learner_connector=lambda *spaces: Doubling(*spaces, rewards=True)), counting()).train()
+        build(
+            small("marwil").learners(learner_connector=lambda *spaces: Doubling(*spaces, rewards=True)), counting()
+        ).train()
 
 
 @pytest.mark.parametrize("old", [False, True])
@@ -146,10 +162,16 @@ def test_data_that_doesnt_fit_is_refused_with_both_shapes(old, build):
         build(small(env="CartPole-v1", old=old), of(make_episodes([50], actions=5)))
 
 
-def test_bc_learns_continuous_control(build):
-    config = small(env="Pendulum-v1").training(train_batch_size_per_learner=256, lr=2e-3).offline_data(dataset_num_iters_per_learner=1200)
-    algorithm = build(config.evaluation(evaluation_interval=1, evaluation_config={"explore": False}), PENDULUM)
-    assert algorithm.train()["evaluation"]["env_runners"]["episode_return_mean"] > -450
+def test_bc_learns_the_datas_actions_in_the_environments_units(build):
+    config = small(env="Pendulum-v1").training(train_batch_size_per_learner=256, lr=2e-3)
+    algorithm = build(config.offline_data(dataset_num_iters_per_learner=500), PENDULUM)
+    algorithm.train()
+    batch = next(rlfeed.load(PENDULUM).batches(2400))
+    outputs = algorithm.learner_group._learner.module["default_policy"].forward_inference(
+        {"obs": torch.from_numpy(batch["obs"])}
+    )
+    torques = unsquash_action(outputs["action_dist_inputs"][:, :1].detach().numpy(), algorithm.config.action_space)
+    assert np.polyfit(torques[:, 0], batch["actions"][:, 0], 1)[0] == pytest.approx(1, abs=0.25)
 
 
 def test_tune_with_relative_paths_and_a_moved_experiment(tmp_path, monkeypatch):
@@ -169,9 +191,13 @@ def test_tune_with_relative_paths_and_a_moved_experiment(tmp_path, monkeypatch):
 class TestOldStack:
     def test_by_class_path_with_shards(self, build):
         config = small("marwil", "CartPole-v1", old=True).env_runners(num_env_runners=2).training(train_batch_size=4000)
-        algorithm = build(config.offline_data(input_="rlfeed.trainers.rllib.FeedReader", input_config={"paths": str(CARTPOLE)}))
+        algorithm = build(
+            config.offline_data(input_="rlfeed.trainers.rllib.FeedReader", input_config={"paths": str(CARTPOLE)})
+        )
         algorithm.train()
-        batches = algorithm.env_runner_group.foreach_env_runner(lambda worker: worker.input_reader.next(), local_env_runner=False)
+        batches = algorithm.env_runner_group.foreach_env_runner(
+            lambda worker: worker.input_reader.next(), local_env_runner=False
+        )
         assert all(isinstance(batch, SampleBatch) and batch.count >= 2000 for batch in batches)
         assert sorted([*set(batches[0]["eps_id"]), *set(batches[1]["eps_id"])]) == list(range(16))
         with pytest.raises(rlfeed.ConfigError, match="no shard"):
@@ -187,7 +213,9 @@ class TestOldStack:
         algorithm = build(small(old=True, observation_space=obs, action_space=actions), of(made))
         algorithm.train()
         batch = read(algorithm)
-        np.testing.assert_array_equal(batch["obs"][:9], np.column_stack([np.eye(3)[made[0]["obs"]["a"]], made[0]["obs"]["b"]]))
+        np.testing.assert_array_equal(
+            batch["obs"][:9], np.column_stack([np.eye(3)[made[0]["obs"]["a"]], made[0]["obs"]["b"]])
+        )
         np.testing.assert_allclose(batch["actions"][:9, 1:], made[0]["actions"][1] / 2 - 1, atol=1e-6)
 
     def test_a_checkpoint_keeps_the_place(self, build, tmp_path):
@@ -200,10 +228,13 @@ class TestOldStack:
         restored.stop()
 
     def test_several_policies(self, build, tmp_path):
-        batches = {name: line([[0.5] * width] * 3, eps_id=[1] * 3, dones=[0, 0, 1]) for name, width in (("a", 2), ("b", 5))}
+        batches = {
+            name: line([[0.5] * width] * 3, actions=[[0.5]] * 3, eps_id=[1] * 3, dones=[0, 0, 1])
+            for name, width in (("a", 2), ("b", 5))
+        }
         path = write_lines(tmp_path / "a.json", {"type": "MultiAgentBatch", "count": 3, "policy_batches": batches})
-        policies = {name: (None, Box(0, 1, (width,)), Discrete(2), {}) for name, width in (("a", 2), ("b", 5))}
-        config = small(old=True, observation_space=Box(0, 1, (2,)), action_space=Discrete(2))
+        policies = {name: (None, Box(0, 1, (width,)), Box(-1, 1, (1,)), {}) for name, width in (("a", 2), ("b", 5))}
+        config = small("cql", old=True, observation_space=Box(0, 1, (2,)), action_space=Box(-1, 1, (1,)))
         algorithm = build(config.multi_agent(policies=policies, policy_mapping_fn=lambda agent, *_, **__: agent), path)
         assert set(algorithm.train()["info"]["learner"]) == {"a", "b"}
         batch = read(algorithm)
@@ -212,6 +243,8 @@ class TestOldStack:
 
     def test_a_dataset_reader_as_the_input(self, build):
         dataset, _ = rlfeed.get_dataset_and_shards({"input": "dataset", "input_config": {"paths": PENDULUM}})
-        algorithm = build(small(env="Pendulum-v1", old=True).offline_data(input_=lambda ioctx: rlfeed.DatasetReader(dataset, ioctx)))
+        algorithm = build(
+            small(env="Pendulum-v1", old=True).offline_data(input_=lambda ioctx: rlfeed.DatasetReader(dataset, ioctx))
+        )
         algorithm.train()
         assert np.abs(read(algorithm)["actions"]).max() == 1

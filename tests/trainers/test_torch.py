@@ -43,7 +43,10 @@ def test_tensors_share_memory_and_doubles_are_cast():
     ],
 )
 def test_the_same_epochs_with_any_workers(episodes, options):
-    loader, feed = DataLoader(BatchDataset(episodes, 3, seed=1), batch_size=None, **options), episodes.batches(3, seed=1)
+    loader, feed = (
+        DataLoader(BatchDataset(episodes, 3, seed=1), batch_size=None, **options),
+        episodes.batches(3, seed=1),
+    )
     assert len(loader) == 8
     assert [values(loader), values(loader)] == [values(feed), values(feed)]
     assert values(loader.dataset) == values(feed)
@@ -109,7 +112,9 @@ print(json.dumps(seen))
 
 def test_ddp_ranks_find_their_place_and_one_seed(episodes, tmp_path, monkeypatch):
     episodes.save(tmp_path / "store")
-    ranks = [subprocess.Popen([sys.executable, "-c", RANK, tmp_path, str(rank)], stdout=subprocess.PIPE) for rank in (0, 1)]
+    ranks = [
+        subprocess.Popen([sys.executable, "-c", RANK, tmp_path, str(rank)], stdout=subprocess.PIPE) for rank in (0, 1)
+    ]
     first, second = (json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks)
     assert len(first) == len(second) == 3
     assert sorted(value for batch in first + second for value in batch) == list(range(23))

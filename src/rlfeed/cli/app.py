@@ -14,7 +14,15 @@ from rlfeed.cli.printing import complain
 from rlfeed.errors import ConfigError, Error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (storing.shard, looking.inspect, looking.check, looking.profile, storing.export, storing.verify, storing.gc):
+for command in (
+    storing.shard,
+    looking.inspect,
+    looking.check,
+    looking.profile,
+    storing.export,
+    storing.verify,
+    storing.gc,
+):
     app.command()(command)
 app.add_typer(storing.cache, name="cache")
 

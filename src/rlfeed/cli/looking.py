@@ -48,7 +48,8 @@ def inspect(
 
 def _show_overview(summary: dict[str, Any]) -> None:
     endings = ", ".join(f"{count:,} {name}" for name, count in summary["endings"].items() if count)
-    say(f"{counted(summary['episodes'], 'episode')} ({endings}), {counted(summary['steps'], 'step')}, {size(summary['bytes'])}")
+    say(f"{counted(summary['episodes'], 'episode')} ({endings})")
+    say(f"{counted(summary['steps'], 'step')}, {size(summary['bytes'])}")
     for name in ("return", "length"):
         if summary[name]:
             _show_histogram(name, summary[name])
@@ -172,7 +173,16 @@ def profile(
     show_table(
         ("id", "stage", "feeds", "workers", "seconds", "items", "bytes", "output queue"),
         (
-            (s.id, " " * _depth(result, s) * is_tree + s.kind, s.parent, s.workers, s.seconds, s.items, size(s.bytes) if s.bytes else "", _queue(s))
+            (
+                s.id,
+                " " * _depth(result, s) * is_tree + s.kind,
+                s.parent,
+                s.workers,
+                s.seconds,
+                s.items,
+                size(s.bytes) if s.bytes else "",
+                _queue(s),
+            )
             for s in (reversed(stages) if is_tree and not descending else stages)
         ),
     )

@@ -12,7 +12,9 @@ import typer
 
 from rlfeed.errors import ConfigError
 
-Sources = Annotated[list[str], typer.Argument(help="Files, folders, globs, archives, URLs, a store, or one YAML config.")]
+Sources = Annotated[
+    list[str], typer.Argument(help="Files, folders, globs, archives, URLs, a store, or one YAML config.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -54,7 +56,9 @@ def with_settings(reading: bool = True) -> Callable[[Callable[..., None]], Calla
             command(settings={name: _setting(name, value) for name, value in given.items()}, **arguments)
 
         own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "settings"]
-        added = [inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=a) for n, a in flags.items()]
+        added = [
+            inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=a) for n, a in flags.items()
+        ]
         wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
         return wrapper

@@ -18,7 +18,16 @@ LISTED = 10
 def say(text: str = "", indent: str = "") -> None:
     """Wraps at spaces only, so that a path can be copied."""
     width = min(shutil.get_terminal_size().columns, 100)
-    print(textwrap.fill(_safe(text), width, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False))
+    print(
+        textwrap.fill(
+            _safe(text),
+            width,
+            initial_indent=indent,
+            subsequent_indent=indent,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+    )
 
 
 def complain(text: str) -> None:
@@ -38,7 +47,9 @@ def show_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     rows, table = list(rows), Table(box=None, pad_edge=False)
     for place, heading in enumerate(headings):
         is_number = any(isinstance(row[place], int | float) for row in rows)
-        table.add_column(Text(_safe(heading)), justify="right" if is_number else "left", no_wrap=is_number, overflow="fold")
+        table.add_column(
+            Text(_safe(heading)), justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
+        )
     for row in rows:
         table.add_row(*(Text(_safe(cell(value))) for value in row))
     Console(highlight=False).print(table)
@@ -55,12 +66,18 @@ def show_some(title: str, lines: Sequence[str]) -> None:
 
 
 def show_leftovers(skipped: Sequence[dict[str, Any]], notes: Sequence[str]) -> None:
-    show_some(f"Skipped {counted(len(skipped), 'record')}:", [f"{s['file']}, record {s['record']}: {s['cause']}" for s in skipped])
+    show_some(
+        f"Skipped {counted(len(skipped), 'record')}:",
+        [f"{s['file']}, record {s['record']}: {s['cause']}" for s in skipped],
+    )
     show_some("Notes:", notes)
 
 
 def show_shards(shards: Sequence[dict[str, int]]) -> None:
-    show_table(("shard", "episodes", "steps", "bytes"), ((n, s["episodes"], s["steps"], s["bytes"]) for n, s in enumerate(shards)))
+    show_table(
+        ("shard", "episodes", "steps", "bytes"),
+        ((n, s["episodes"], s["steps"], s["bytes"]) for n, s in enumerate(shards)),
+    )
 
 
 def cell(value: Any) -> str:
@@ -83,13 +100,20 @@ def size(count: int) -> str:
 
 @contextmanager
 def progress_bar() -> Iterator[Any]:
-    """Gives the function to report progress to. It draws on a terminal only, and starts no thread, since ingest forks."""
+    """Gives the function to report progress to. It draws on a terminal only, with no thread, since ingest forks."""
     from rich import progress
     from rich.console import Console
 
     console = Console(stderr=True)
-    columns = (progress.BarColumn(), progress.TaskProgressColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn())
-    with progress.Progress("Reading", *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as bar:
+    columns = (
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.DownloadColumn(),
+        progress.TimeRemainingColumn(),
+    )
+    with progress.Progress(
+        "Reading", *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
         task = bar.add_task("", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total, refresh=True)
 

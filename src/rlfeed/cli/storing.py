@@ -72,7 +72,11 @@ def _in_a_line(summary: Any) -> str:
     totals = f"{counted(summary.episodes, 'episode')}, {counted(summary.steps, 'step')}, {size(summary.bytes)}"
     if not summary.committed:
         return f"version {summary.version} is up to date, with {totals}."
-    read = f"Read {summary.new_files:,} new and {summary.changed_files:,} changed files" if summary.new_files + summary.changed_files else "Written"
+    read = (
+        f"Read {summary.new_files:,} new and {summary.changed_files:,} changed files"
+        if summary.new_files + summary.changed_files
+        else "Written"
+    )
     return f"version {summary.version} has {totals}. {read} in {summary.seconds:.1f} s."
 
 
@@ -115,7 +119,10 @@ def verify(store: StorePath, settings: dict[str, Any], as_json: AsJson = False) 
     if as_json:
         show_json({"ok": not problems, "damaged": [{"file": error.file, "cause": error.cause} for error in problems]})
     else:
-        for line in [*map(str, problems), f"{counted(len(problems), 'file')} damaged." if problems else "Every file is whole."]:
+        for line in [
+            *map(str, problems),
+            f"{counted(len(problems), 'file')} damaged." if problems else "Every file is whole.",
+        ]:
             say(line)
     raise typer.Exit(bool(problems))
 
@@ -132,7 +139,8 @@ def gc(
     done = rlfeed.gc(store, duration(keep), dry_run, **settings)
     if as_json:
         return show_json(asdict(done))
-    say(f"{'Would remove' if dry_run else 'Removed'} {counted(len(done.versions), 'version')} and {counted(len(done.files), 'file')}.")
+    verb = "Would remove" if dry_run else "Removed"
+    say(f"{verb} {counted(len(done.versions), 'version')} and {counted(len(done.files), 'file')}.")
     if done.writers:
         say("A writer is running, so files that no version names yet were left alone.")
 
@@ -147,11 +155,16 @@ def list_cache(cache_dir: CacheDir = None, as_json: AsJson = False) -> None:
     found = items(folder)
     total = sum(item.bytes for item in found)
     if as_json:
-        return show_json({"folder": str(folder), "bytes": total, "limit": size_limit(), "entries": list(map(asdict, found))})
+        return show_json(
+            {"folder": str(folder), "bytes": total, "limit": size_limit(), "entries": list(map(asdict, found))}
+        )
     say(f"{folder}: {size(total)} of at most {size(size_limit())}.")
     used = ("in use" if item.in_use else f"{datetime.fromtimestamp(item.last_used):%Y-%m-%d}" for item in found)
     if found:
-        show_table(("what", "bytes", "last used"), ((item.label, item.bytes, when) for item, when in zip(found, used, strict=True)))
+        show_table(
+            ("what", "bytes", "last used"),
+            ((item.label, item.bytes, when) for item, when in zip(found, used, strict=True)),
+        )
 
 
 @cache.command("prune")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import secrets
 import shutil
 import site
 import sys
@@ -69,11 +70,23 @@ def start_local(**options: Any) -> None:
         ray.init(**options)
         return
     # Ray's own processes get a home with that file in it, and its workers get the real one back.
-    home, stand_in = str(Path.home()), tempfile.mkdtemp(prefix="rlfeed-ray-")
-    atexit.register(shutil.rmtree, stand_in, ignore_errors=True)
-    Path(stand_in, BOOTSTRAP_FILE).write_text("{}\n")
-    with environment(HOME=stand_in, PYTHONUSERBASE=site.getuserbase()):
+    home = str(Path.home())
+    with environment(HOME=stand_in_home(), PYTHONUSERBASE=site.getuserbase()):
         ray.init(runtime_env={"env_vars": {"HOME": home}}, **options)
+
+
+def stand_in_home() -> str:
+    """A temporary folder with BOOTSTRAP_FILE.
+
+    Ray looks for its access token in the home folder and then remembers it, so the token moves to the environment.
+    """
+    if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        saved = Path.home() / ".ray/auth_token"
+        os.environ["RAY_AUTH_TOKEN"] = saved.read_text().strip() if saved.exists() else secrets.token_hex(32)
+    folder = tempfile.mkdtemp(prefix="rlfeed-home-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    Path(folder, BOOTSTRAP_FILE).write_text("{}\n")
+    return folder
 
 
 @contextmanager

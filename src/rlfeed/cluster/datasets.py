@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -41,16 +42,16 @@ class EpisodesDatasource(Datasource):  # type: ignore[misc]
     def get_read_tasks(self, parallelism: int, per_task_row_limit: int | None = None, **_: Any) -> list[ReadTask]:
         view, tasks = self.view, []
         bounds = np.linspace(0, view.num_steps, min(parallelism, view.num_steps) + 1).astype(int).tolist()
-        for start, stop in zip(bounds, bounds[1:], strict=False):
-            metadata = BlockMetadata(num_rows=stop - start, size_bytes=(stop - start) * self._step_bytes, exec_stats=None)
+        for start, stop in itertools.pairwise(bounds):
+            metadata = BlockMetadata(
+                num_rows=stop - start, size_bytes=(stop - start) * self._step_bytes, exec_stats=None
+            )
             read = functools.partial(_read_blocks, view.steps(start, stop), self._names)
             tasks.append(ReadTask(read, metadata, per_task_row_limit=per_task_row_limit))
         return tasks
 
 
-def to_dataset(
-    view: View, names: list[str], parallelism: int | None = None, num_cpus: float = 0.5
-) -> ray.data.Dataset:
+def to_dataset(view: View, names: list[str], parallelism: int | None = None, num_cpus: float = 0.5) -> ray.data.Dataset:
     connect()
     source = EpisodesDatasource(view, names)
     blocks = parallelism or math.ceil(source.estimate_inmemory_data_size() / _BLOCK_BYTES) or 1

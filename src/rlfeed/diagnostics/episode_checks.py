@@ -22,12 +22,22 @@ def episode_findings(columns: Columns, drawn: Leaves) -> list[Finding]:
         *_wrong_successors(view, {key: leaf for key, leaf in drawn.items() if key[0] == "obs"}),
         *_duplicates(columns),
         *_time_gaps(view),
-        *_at_ends(view, "no_successor", "Last steps with no successor", lacking,
-                  "Batches with `new_obs` leave them out. To use them, record each episode's final observation."),
-        *found(view, "broken_successor", "Steps whose `new_obs` is not the next `obs`",
-               "They are served as stored. To serve the next `obs` instead, " + _without_new_obs(view), *view.broken_successors()),
+        *_at_ends(
+            view,
+            "no_successor",
+            "Last steps with no successor",
+            lacking,
+            "Batches with `new_obs` leave them out. To use them, record each episode's final observation.",
+        ),
+        *found(
+            view,
+            "broken_successor",
+            "Steps whose `new_obs` is not the next `obs`",
+            "They are served as stored. To serve the next `obs` instead, " + _without_new_obs(view),
+            *view.broken_successors(),
+        ),
         *_terminal_flags(view),
-    ]  # fmt: skip
+    ]
 
 
 def _at_ends(view: View, kind: str, what: str, positions: Array, advice: str) -> list[Finding]:
@@ -40,12 +50,15 @@ def _without_new_obs(view: View) -> str:
 
 def _wrong_successors(view: View, obs: Leaves) -> list[Finding]:
     runs, episodes = view.store.runs, view.store.episodes
-    begins, ends = runs["first_obs"][episodes["first_run"]], runs["final_obs"][episodes["first_run"] + episodes["runs"] - 1]
+    begins, ends = (
+        runs["first_obs"][episodes["first_run"]],
+        runs["final_obs"][episodes["first_run"] + episodes["runs"] - 1],
+    )
     hashes = hash_rows(obs)
     # Where observations seldom repeat, one match is proof. Elsewhere it takes the pattern of a faulty recorder.
     is_continuous = any(leaf.dtype.kind == "f" and (leaf[np.isfinite(leaf)] % 1).any() for leaf in obs.values())
     if is_continuous and len(np.unique(hashes)) > 0.5 * len(hashes) and (begins != begins[0]).any():
-        is_lone_step = (episodes["length"] == 1) & (episodes["ending"] == 0)
+        is_lone_step = episodes["length"] == 1  # shuffled transitions, or a run of terminal flags
         foreign = np.isin(ends, begins[~is_lone_step]) & (ends != begins) & ~is_lone_step
     else:
         foreign = np.append(ends[:-1] == begins[1:], False)
@@ -55,7 +68,13 @@ def _wrong_successors(view: View, obs: Leaves) -> list[Finding]:
     blank = (ends[view.numbers] == zeros) & view.reaches_end & is_continuous & (zeros not in hashes)
     advice = "The recorder wrote it after the reset. To use the next `obs` instead, " + _without_new_obs(view)
     return [
-        *_at_ends(view, "foreign_successor", "Episodes whose last `new_obs` is another's first `obs`", np.flatnonzero(foreign), advice),
+        *_at_ends(
+            view,
+            "foreign_successor",
+            "Episodes whose last `new_obs` is another's first `obs`",
+            np.flatnonzero(foreign),
+            advice,
+        ),
         *_at_ends(view, "blank_successor", "Episodes whose last `new_obs` is all zeros", np.flatnonzero(blank), advice),
     ]
 
@@ -100,13 +119,21 @@ def _terminal_flags(view: View) -> list[Finding]:
     terminated, longest = view.endings & (TERMINATED | TRUNCATED) == TERMINATED, int(view.lengths.max())
     flag = view.store.manifest.source_names.get("terminateds", "dones")
     at_limit = np.flatnonzero(terminated & (view.lengths == longest))
-    advice = f"If that is a time limit, set `columns: {{truncateds: {flag}}}`: a terminal step is never bootstrapped from."
+    advice = (
+        f"If that is a time limit, set `columns: {{truncateds: {flag}}}`: a terminal step is never bootstrapped from."
+    )
     if len(at_limit) < terminated.sum():
         advice = "If that is a time limit, record it as `truncateds`: a terminal step is never bootstrapped from."
     suspect = longest > 1 and len(at_limit) >= 3 and 2 * len(at_limit) > terminated.sum()
     follows = np.flatnonzero(terminated[1:] & terminated[:-1] & (view.lengths[1:] == 1)) + 1
     return [
-        *_at_ends(view, "time_limit_as_terminal", f"Episodes that terminate at exactly {longest:,} steps", at_limit[: len(at_limit) * suspect], advice),
+        *_at_ends(
+            view,
+            "time_limit_as_terminal",
+            f"Episodes that terminate at exactly {longest:,} steps",
+            at_limit[: len(at_limit) * suspect],
+            advice,
+        ),
         *_at_ends(
             view,
             "terminal_run",

@@ -53,12 +53,16 @@ class Finding:
         return f"{self.severity} ({self.kind}): {self.message}{where} {self.advice}"
 
 
-def found(view: View, kind: str, what: str, advice: str, positions: Array, t: Array, count: int | None = None) -> list[Finding]:
+def found(
+    view: View, kind: str, what: str, advice: str, positions: Array, t: Array, count: int | None = None
+) -> list[Finding]:
     """A finding if there are any `positions` (in the view). `t` gives the step, for the first few at least."""
     if not len(positions):
         return []
     first = zip(positions[:SHOWN_PLACES].tolist(), t.tolist(), strict=False)
-    places = [f"{view.origin(position, step)} (episode {view.numbers[position]}, step {step})" for position, step in first]
+    places = [
+        f"{view.origin(position, step)} (episode {view.numbers[position]}, step {step})" for position, step in first
+    ]
     count = len(positions) if count is None else count
     return [Finding(kind, count, f"{what}: {count:,}.", advice, places, np.unique(view.numbers[positions]))]
 

@@ -22,7 +22,8 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>rlfeed re
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; background: #fff; max-width: 1090px; margin: 1.5em auto; padding: 0 1em }
+body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; background: #fff }
+body { max-width: 1090px; margin: 1.5em auto; padding: 0 1em }
 h1 { margin-bottom: 0 } h2 { border-bottom: 1px solid #d8dee5; margin-top: 1.3em } h3 { margin: 1em 0 .2em }
 p, td, li, h3 { overflow-wrap: anywhere } .quiet { color: #5a6675; margin: .2em 0 }
 img { max-width: 100%; vertical-align: top } table { border-collapse: collapse }
@@ -52,7 +53,8 @@ def _sections(episodes: Episodes, summary: dict[str, Any]) -> Iterator[str]:
     findings = check(episodes).findings
     for finding in findings:
         details = "".join(_tag("p", text, "quiet") for text in (*finding.places[:1], finding.advice))
-        yield f'<div class="finding {finding.severity}"><p>{_tag("b", finding.severity)} {escape(finding.message)}</p>{details}</div>'
+        title = f"<p>{_tag('b', finding.severity)} {escape(finding.message)}</p>"
+        yield f'<div class="finding {finding.severity}">{title}{details}</div>'
     yield "" if findings else _tag("p", "None.")
     for policy in episodes.policies:
         suffix = f" of {policy}" if len(episodes.policies) > 1 else ""
@@ -73,7 +75,9 @@ def _policy_sections(episodes: Episodes, suffix: str) -> Iterator[str]:
             continue
         if _is_image(values):
             yield _tag("h3", f"{label(key)}: some frames")
-            yield _image(plots.frames(values[np.linspace(0, len(values) - 1, min(6, len(values))).astype(int)]), "Frames")
+            yield _image(
+                plots.frames(values[np.linspace(0, len(values) - 1, min(6, len(values))).astype(int)]), "Frames"
+            )
             continue
         shown = f", the first {_MOST_DIMENSIONS} dimensions" if values[0].size > _MOST_DIMENSIONS else ""
         yield _tag("h3", f"{label(key)}{shown}")
@@ -82,7 +86,9 @@ def _policy_sections(episodes: Episodes, suffix: str) -> Iterator[str]:
         chosen = [int(np.nanargmax(episodes.returns)), int(np.nanargmin(episodes.returns))]
         yield _tag("h2", f"Best and worst episodes{suffix}")
         named = (f"{episodes.view.origin(n)} (return {episodes.returns[n]:.6g})" for n in chosen)
-        yield from (_tag("p", f"{title}: {text}", "quiet") for title, text in zip(("Best", "Worst"), named, strict=True))
+        yield from (
+            _tag("p", f"{title}: {text}", "quiet") for title, text in zip(("Best", "Worst"), named, strict=True)
+        )
         yield _image(plots.episodes([_panels(episodes[position]) for position in chosen]), "Best and worst episodes")
 
 

@@ -50,10 +50,14 @@ def episodes(best_and_worst: Sequence[dict[str, Array]]) -> bytes:
     """Each episode gives [steps, width] under the names of its panels."""
     names = list(best_and_worst[0])
     figure, grid = _figure(2, len(names), 3.6, 1.8)
-    for row, (title, colour, episode) in enumerate(zip(("best", "worst"), (_BLUE, _ORANGE), best_and_worst, strict=True)):
+    for row, (title, colour, episode) in enumerate(
+        zip(("best", "worst"), (_BLUE, _ORANGE), best_and_worst, strict=True)
+    ):
         for axes, name in zip(grid[row * len(names) :], names, strict=False):
             shown = _thinned(len(episode[name]))
-            axes.plot(shown, episode[name][shown, :8], linewidth=1, color=colour if episode[name].shape[1] == 1 else None)
+            axes.plot(
+                shown, episode[name][shown, :8], linewidth=1, color=colour if episode[name].shape[1] == 1 else None
+            )
             axes.set_title(f"{title}: {name}", fontsize=9)
     return _png(figure)
 

@@ -28,7 +28,7 @@ from rlfeed.store.view import View
 def profile(
     source: Any,
     batch_size: int = 256,
-    sample: Sample = Transitions(),  # noqa: B008 (it is frozen)
+    sample: Sample = Transitions(),
     *,
     step_seconds: float = 0.005,
     seconds: float = 2.0,
@@ -41,7 +41,9 @@ def profile(
     """
     with ExitStack() as stack:
         started = time.perf_counter()
-        episodes, stages = (source, []) if isinstance(source, Episodes) else _ingest(make_config(source, **settings), out, stack)
+        episodes, stages = (
+            (source, []) if isinstance(source, Episodes) else _ingest(make_config(source, **settings), out, stack)
+        )
         ingest_seconds = time.perf_counter() - started
         feed = episodes.select(policy=episodes.policies[0]).batches(batch_size, sample, seed=0, epochs=None)
         next(feed)

@@ -21,6 +21,8 @@ _DRAWN_BYTES = 8 * 2**20
 _OUTLIER_SPREADS = 30
 _JUMP = 4
 """A jump is a change this many times the usual one, as a root mean square over the dimensions."""
+_ISOLATION = 3
+"""And this many times the changes just before and after it. Fast motion builds up, and a reset doesn't."""
 
 
 def draw_steps(columns: Columns) -> Leaves:
@@ -59,7 +61,7 @@ class _Leaf:
         self.key, self._bounds = key, bounds
         self._dtype = np.float32 if drawn[key].dtype in (np.float32, np.uint8, bool) else np.float64
         usual = _flat(drawn[key]).astype(np.float64)
-        low, high = _quantiles(usual, (0.1, 0.9))
+        low, high = _quantiles(usual, (0.05, 0.95))
         far = np.where(high > low, _OUTLIER_SPREADS * (high - low), np.inf)
         self._is_image = drawn[key].dtype == np.uint8
         changes = np.zeros(len(low))
@@ -73,61 +75,96 @@ class _Leaf:
         self._scales = np.clip(scales, -largest, largest).astype(self._dtype)
         self.extremes = np.array([[np.inf], [-np.inf]], self._dtype).repeat(len(low), axis=1)
         self.outliers, self.not_finite, self.outside = _Tally(view), _Tally(view), _Tally(view)
-        self._before = np.zeros(len(low), self._dtype)
 
     def add(self, chunk: Array, start: int) -> Array | int:
         """Returns each step's jump."""
         values = _flat(chunk)
         if self._is_image and self._bounds is None:  # bytes are finite, and none is far from the others
-            self.extremes = np.array([np.minimum(self.extremes[0], values.min(0)), np.maximum(self.extremes[1], values.max(0))])
+            self.extremes = np.array(
+                [np.minimum(self.extremes[0], values.min(0)), np.maximum(self.extremes[1], values.max(0))]
+            )
             return 0
         values = values.astype(self._dtype, copy=False)
         faults, jumps = np.empty(len(values), np.uint8), np.empty(len(values), np.int32)
-        kernels.screen(np.stack([self._before, values[0]]), self._scales, self.extremes.copy(), np.empty(2, np.uint8), edge := np.empty(2, np.int32))
         kernels.screen(values, self._scales, self.extremes, faults, jumps)
-        jumps[0], self._before = edge[1], values[-1].copy()
+        jumps[0] = 100 * self.moving  # the step before is in the last chunk, so look again
         if faults.any():
             self.outliers.add(start + np.flatnonzero(faults == 1))
             self.not_finite.add(start + np.flatnonzero(faults == 2))
-            jumps[faults != 0] = 0
-            jumps[1:][faults[:-1] != 0] = 0
         if self._bounds and ((self.extremes[0] < self._bounds[0]) | (self.extremes[1] > self._bounds[1])).any():
-            self.outside.add(start + np.flatnonzero(((values < self._bounds[0]) | (values > self._bounds[1])).any(axis=1)))
+            self.outside.add(
+                start + np.flatnonzero(((values < self._bounds[0]) | (values > self._bounds[1])).any(axis=1))
+            )
         return jumps
+
+    def squared_changes(self, steps: Array) -> Array:
+        """[n, k, ...] consecutive values -> [n, k - 1], in usual changes."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            changes = np.diff(steps.reshape(*steps.shape[:2], -1).astype(np.float64), axis=1) * self._scales[2]
+            return np.asarray(np.square(changes).sum(axis=2))
 
     def findings(self, steps: int) -> list[Finding]:
         name, (least, most) = repr(label(self.key)), self.extremes
         span = f"which runs from {least.min():.6g} to {most.max():.6g}"
         findings = [
-            *self.not_finite.findings("not_finite", f"Steps with NaN or infinity in {name}", by_selection("not_finite")),
+            *self.not_finite.findings(
+                "not_finite", f"Steps with NaN or infinity in {name}", by_selection("not_finite")
+            ),
             *self.outside.findings(
                 "action_out_of_bounds",
                 f"Steps outside the bounds in {name}, {span}",
-                "They may have been recorded before clipping, or in other units. " + by_selection("action_out_of_bounds"),
+                "They may have been recorded before clipping, or in other units. "
+                + by_selection("action_out_of_bounds"),
             ),
-            *self.outliers.findings("outlier", f"Steps with an extreme value in {name}, {span}", by_selection("outlier")),
+            *self.outliers.findings(
+                "outlier", f"Steps with an extreme value in {name}, {span}", by_selection("outlier")
+            ),
         ]
         constant = np.flatnonzero(least == most)
         if steps > 1 and len(constant) and (not self._is_image or len(constant) == len(least)):
             which = f" in dimensions {', '.join(map(str, constant[:12]))}" if len(constant) < len(least) else ""
             advice = "Unless the task is like that, check the recorder and the `columns` map."
-            findings.append(Finding("constant_column", len(constant), f"{name} never changes{which}.", advice, [], constant[:0]))
+            findings.append(
+                Finding("constant_column", len(constant), f"{name} never changes{which}.", advice, [], constant[:0])
+            )
         return findings
 
 
 def step_findings(columns: Columns, drawn: Leaves, action_bounds: tuple[Any, Any] | None) -> list[Finding]:
     view = columns.view
-    keys = [key for key, spec in view.schema.items() if key[0] in _TRAINED_ON and spec.dtype.kind in "biuf" and drawn[key].size]
+    keys = [
+        key
+        for key, spec in view.schema.items()
+        if key[0] in _TRAINED_ON and spec.dtype.kind in "biuf" and drawn[key].size
+    ]
     leaves = [_Leaf(view, key, drawn, _bounds(view, key, action_bounds)) for key in keys]
     threshold, jumps, start = _JUMP**2 * max(1, sum(leaf.moving for leaf in leaves)), _Tally(view), 0
     for chunk in columns.scan(list(dict.fromkeys(str(key[0]) for key in keys)), 2**21) if keys else ():
         scores = sum(leaf.add(chunk[leaf.key], start) for leaf in leaves)
-        steps = start + np.flatnonzero(np.asarray(scores) > threshold)
-        jumps.add(steps[view.offsets[np.searchsorted(view.offsets, steps)] != steps])
+        jumps.add(_confirmed_jumps(columns, leaves, start + np.flatnonzero(np.asarray(scores) > threshold), threshold))
         start += len(chunk[keys[0]])
-    advice = "An episode may have ended there with no flag, or with its flag on another row. If another column marks ends, set `episode_end`."
+    advice = (
+        "An episode may have ended there with no flag, or with its flag on another row. "
+        "If another column marks ends, set `episode_end`."
+    )
     findings = [finding for leaf in leaves for finding in leaf.findings(view.num_steps)]
-    return findings + jumps.findings("jump", "Sudden jumps in the observations inside an episode", advice) + _bad_successors(columns)
+    return (
+        findings
+        + jumps.findings("jump", "Sudden jumps in the observations inside an episode", advice)
+        + _bad_successors(columns)
+    )
+
+
+def _confirmed_jumps(columns: Columns, leaves: list[_Leaf], steps: Array, threshold: float) -> Array:
+    view = columns.view
+    episode = np.searchsorted(view.offsets, steps, "right") - 1
+    if not len(steps):
+        return steps
+    around = np.clip((steps - view.offsets[episode])[:, None] + np.arange(-2, 2), 0, view.lengths[episode, None] - 1)
+    obs = columns.read({"obs": ("obs", columns.steps.locate(episode, around + view.starts[episode, None]))})
+    before, jump, after = np.sum([leaf.squared_changes(obs[leaf.key]) for leaf in leaves if leaf.moving], axis=0).T
+    confirmed: Array = steps[(jump > threshold) & (jump > _ISOLATION**2 * np.maximum(before, after))]
+    return confirmed
 
 
 def _bad_successors(columns: Columns) -> list[Finding]:
@@ -142,7 +179,14 @@ def _bad_successors(columns: Columns) -> list[Finding]:
         for leaf in columns.read({"new_obs": ("new_obs", at)}).values():
             if leaf.dtype.kind == "f" and not np.isfinite(leaf).all():
                 bad[start : start + rows] |= ~np.isfinite(_flat(leaf)).all(axis=1)
-    return found(view, "not_finite", "Steps with NaN or infinity in a final `new_obs`", by_selection("not_finite"), position[bad], t[bad])
+    return found(
+        view,
+        "not_finite",
+        "Steps with NaN or infinity in a final `new_obs`",
+        by_selection("not_finite"),
+        position[bad],
+        t[bad],
+    )
 
 
 def _bounds(view: View, key: Key, given: tuple[Any, Any] | None) -> tuple[Array, Array] | None:
@@ -150,7 +194,9 @@ def _bounds(view: View, key: Key, given: tuple[Any, Any] | None) -> tuple[Array,
         return None
     dtype, shape = view.schema[key]
     try:
-        low, high = (np.broadcast_to(np.asarray(bound, float), shape).reshape(-1) for bound in given or view.bounds(key))
+        low, high = (
+            np.broadcast_to(np.asarray(bound, float), shape).reshape(-1) for bound in given or view.bounds(key)
+        )
     except ValueError:
         raise ConfigError(f"The bounds {given} don't fit {label(key)!r}, which has shape {shape}.") from None
     slack = 1e-6 * np.maximum(np.abs(low), np.abs(high)) * (dtype.kind == "f") if np.isfinite([low, high]).all() else 0

@@ -76,9 +76,16 @@ def _figures(stats: ColumnStats) -> dict[str, Any]:
     counts, means, spreads = stats.count[seen], stats.mean[seen], stats.std[seen]
     mean = np.average(means, weights=counts)
     spread = np.sqrt(np.average(spreads**2 + (means - mean) ** 2, weights=counts))
-    figures = {"mean": plain(mean), "std": plain(spread), "min": plain(stats.min[seen].min()), "max": plain(stats.max[seen].max())}
+    figures = {
+        "mean": plain(mean),
+        "std": plain(spread),
+        "min": plain(stats.min[seen].min()),
+        "max": plain(stats.max[seen].max()),
+    }
     if stats.mean.size <= _LISTED_DIMENSIONS:
-        each = {name: getattr(stats, name) for name in ("count", "mean", "std", "min", "max")} | {"median": stats.quantile(0.5)}
+        each = {name: getattr(stats, name) for name in ("count", "mean", "std", "min", "max")} | {
+            "median": stats.quantile(0.5)
+        }
         figures["dimensions"] = {name: plain(values.reshape(-1)) for name, values in each.items()}
     return figures
 
@@ -90,10 +97,15 @@ def _distribution(values: Array) -> dict[str, Any] | None:
     low, high = values.min(), values.max()
     edges = np.linspace(low, high, _BINS + 1)
     if values.dtype.kind == "i":
-        edges = np.arange(low, high + 1 + (width := -(-(high - low + 1) // _BINS)), width)[: -(-(high - low + 1) // width) + 1]
+        edges = np.arange(low, high + 1 + (width := -(-(high - low + 1) // _BINS)), width)[
+            : -(-(high - low + 1) // width) + 1
+        ]
     edges = np.unique(edges) if edges[-1] > edges[0] else np.array([low, high])
     figures = {"mean": values.mean(), "min": low, "median": np.median(values), "max": high}
-    return {name: plain(value) for name, value in (figures | {"edges": edges, "counts": np.histogram(values, edges)[0]}).items()}
+    return {
+        name: plain(value)
+        for name, value in (figures | {"edges": edges, "counts": np.histogram(values, edges)[0]}).items()
+    }
 
 
 def _one_episode(episodes: Episodes, position: int) -> dict[str, Any]:

@@ -44,7 +44,9 @@ def export(
     target, place = TARGETS[to](view), Place.of(path, storage_options)
     if target.losses and not allow_loss:
         listed = "".join(f"\n- {loss}" for loss in target.losses)
-        raise ConfigError(f"{to} can't hold all of this data:{listed}\nTo export the rest, pass --allow-loss (allow_loss=True).")
+        raise ConfigError(
+            f"{to} can't hold all of this data:{listed}\nTo export the rest, pass --allow-loss (allow_loss=True)."
+        )
     with place.guard():
         if place.fs.exists(place.path) and (place.fs.isfile(place.path) or place.fs.ls(place.path)):
             raise ConfigError(f"{place.name} exists already. Choose a new name.")

@@ -15,7 +15,9 @@ class Target:
     def __init__(self, view: View) -> None:
         self.view, self.names = view, view.all_columns(complete=True)
         self.losses: list[str] = []
-        if ("infos",) in view.schema and not any(c[("infos",)].astype(bool).any() for c in Columns(view).scan(["infos"])):
+        if ("infos",) in view.schema and not any(
+            c[("infos",)].astype(bool).any() for c in Columns(view).scan(["infos"])
+        ):
             self.names.remove("infos")  # nothing but empty dicts
 
     def write(self, path: Path) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _MINARI_VERSION = "0.6.0"
 
 
 class _Hdf5(Target):
-    renamed: dict[str, str]
+    renamed: ClassVar[dict[str, str]]
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
@@ -39,7 +39,7 @@ class _Hdf5(Target):
 
 
 class D4rlTarget(_Hdf5):
-    renamed = {  # noqa: RUF012
+    renamed: ClassVar = {
         "obs": "observations",
         "actions": "actions",
         "rewards": "rewards",
@@ -52,7 +52,9 @@ class D4rlTarget(_Hdf5):
         super().__init__(view)
         self.settle_successors(required=False)
         if unfinished := int((self.view.endings[:-1] == 0).sum()):
-            self.losses.append(f"{unfinished:,} unfinished episodes are marked as timed out, since only flags divide episodes.")
+            self.losses.append(
+                f"{unfinished:,} unfinished episodes are marked as timed out, since only flags divide episodes."
+            )
 
     def write(self, path: Path) -> None:
         view, start = self.view, 0
@@ -68,7 +70,7 @@ class D4rlTarget(_Hdf5):
 
 
 class MinariTarget(_Hdf5):
-    renamed = {  # noqa: RUF012
+    renamed: ClassVar = {
         "obs": "observations",
         "actions": "actions",
         "rewards": "rewards",
@@ -113,7 +115,11 @@ class MinariTarget(_Hdf5):
         def compose(tree: Any) -> Any:
             if isinstance(tree, dict):
                 return {"type": "Dict", "subspaces": {key: compose(member) for key, member in tree.items()}}
-            return {"type": "Tuple", "subspaces": list(map(compose, tree))} if isinstance(tree, tuple) else json.loads(tree)
+            return (
+                {"type": "Tuple", "subspaces": list(map(compose, tree))}
+                if isinstance(tree, tuple)
+                else json.loads(tree)
+            )
 
         return compose(nest({key[1:]: json.dumps(self._leaf_space(key)) for key in self.view.schema if key[0] == name}))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,9 @@ class _Chunked(Target):
             return self.write_file(path, chunks)
         path.mkdir()
         for number, first in enumerate(chunks):
-            self.write_file(path / f"part-{number:05d}{self.suffixes[0]}", chain([first], islice(chunks, _CHUNKS_A_FILE - 1)))
+            self.write_file(
+                path / f"part-{number:05d}{self.suffixes[0]}", chain([first], islice(chunks, _CHUNKS_A_FILE - 1))
+            )
 
     def write_file(self, path: Path, chunks: Iterator[dict[str, Any]]) -> None:
         raise NotImplementedError
@@ -71,7 +73,10 @@ class ParquetTarget(_Chunked):
                 array = pa.array(values)
             else:  # the tags make Ray read each cell as an array of this shape
                 array = pa.LargeListArray.from_arrays(np.arange(len(values) + 1) * values[0].size, values.reshape(-1))
-                metadata = {"ARROW:extension:name": "ray.data.arrow_tensor_v2", "ARROW:extension:metadata": json.dumps(values.shape[1:])}
+                metadata = {
+                    "ARROW:extension:name": "ray.data.arrow_tensor_v2",
+                    "ARROW:extension:metadata": json.dumps(values.shape[1:]),
+                }
             fields.append(pa.field(name, array.type, metadata=metadata))
             arrays.append(array)
         return pa.Table.from_arrays(arrays, schema=pa.schema(fields))
@@ -84,7 +89,7 @@ class JsonTarget(_Chunked):
 
     def __init__(self, view: View) -> None:
         super().__init__(view)
-        self.settle_successors(required=view.has_successor.all() and "new_obs" in self.names)
+        self.settle_successors(required=bool(view.has_successor.all()) and "new_obs" in self.names)
         for key, spec in view.schema.items():
             if spec.dtype.kind in "Mm" or key[0] == "type":
                 self.leave_out(str(key[0]), "a SampleBatch can't hold it")
@@ -93,8 +98,10 @@ class JsonTarget(_Chunked):
         with path.open("wb") as stream:
             for chunk in chunks:
                 bounds = [*np.flatnonzero(changes(chunk["eps_id"])).tolist(), None]
-                for start, stop in zip(bounds, bounds[1:], strict=False):
-                    cells = (orjson.dumps(k) + b":" + _cell(k, v) for k, v in slice_rows(chunk, slice(start, stop)).items())
+                for start, stop in pairwise(bounds):
+                    cells = (
+                        orjson.dumps(k) + b":" + _cell(k, v) for k, v in slice_rows(chunk, slice(start, stop)).items()
+                    )
                     stream.write(b'{"type":"SampleBatch",' + b",".join(cells) + b"}\n")
 
 
@@ -104,4 +111,6 @@ def _cell(name: str, values: Any) -> bytes:
     if values.dtype == object or (values.dtype.kind == "f" and not math.isfinite(np.abs(values).max(initial=0))):
         return arrow.dump(values.tolist())
     # As float64, so that the digits give exactly the value in any reader.
-    return orjson.dumps(values.astype(np.float64) if values.dtype.kind == "f" else values, option=orjson.OPT_SERIALIZE_NUMPY)
+    return orjson.dumps(
+        values.astype(np.float64) if values.dtype.kind == "f" else values, option=orjson.OPT_SERIALIZE_NUMPY
+    )

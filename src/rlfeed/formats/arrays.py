@@ -7,7 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import IO, Any
+from typing import IO, Any, ClassVar
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class Group:
 class ArrayFormat(Format):
     """A layout of arrays in an HDF5 or npz file. Subclasses write `matches` and `fragments`."""
 
-    suffixes = (*HDF5_SUFFIXES, ".npz")
+    suffixes: ClassVar[tuple[str, ...]] = (*HDF5_SUFFIXES, ".npz")
 
     def matches(self, root: Group) -> bool:
         raise NotImplementedError

@@ -75,7 +75,9 @@ def _delimiter(sample: str) -> str:
     # Digits are all alike to the detector, and long runs of them only slow it. Commas between digits
     # may be decimal marks, so a delimiter must also show in a line of words: the header.
     worded = "".join(line for line in sample.splitlines() if len(re.findall(r"[^\W\d]{2}", line)) > 1)
-    counts = {mark: max(line.count(mark) for line in sample.splitlines() if line in worded or not worded) for mark in present}
+    counts = {
+        mark: max(line.count(mark) for line in sample.splitlines() if line in worded or not worded) for mark in present
+    }
     candidates = [mark for mark in present if counts[mark]] or present
     found = clevercsv.Sniffer().sniff(re.sub(r"\d{4,}", "1234", sample)[:8192], delimiters=candidates)
     if found is None or not found.delimiter:

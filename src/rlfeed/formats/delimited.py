@@ -103,7 +103,9 @@ def _parse(block: bytes, skip: int, dialect: Dialect, options: CsvOptions, readi
                 ignore_empty_lines=False,
                 invalid_row_handler=note,
             ),
-            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True),
+            csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+            ),
         )
     except pa.ArrowInvalid as error:
         hint = f" Save it as {options.encoding}, or set `csv_options.encoding`." if "UTF8" in str(error) else ""
@@ -186,7 +188,7 @@ def _refuse_numbers_in(name: str, texts: list[str | None], role: str | None) -> 
                 f"column {name!r} holds {text!r}, whose comma may mark decimals or thousands. "
                 "Set `csv_options.decimal` to ',' for the first, or save it without separators."
             )
-        if text and (role not in ("obs", "new_obs", "actions") or re.match(r"[-+−(#$€£]|\d", text)):
+        if text and (role not in ("obs", "new_obs", "actions") or re.match(r"[-+\u2212(#$€£]|\d", text)):
             raise DataError(f"column {name!r} holds {brief(text)}, which is not a number")
 
 

@@ -15,7 +15,14 @@ import orjson
 
 from rlfeed.errors import DataError
 from rlfeed.formats.base import Format, Fragment, Reading, Split
-from rlfeed.formats.json_parser import LONG_LINE_BYTES, SCAN_FROM_BYTES, LineParser, explain, load_scanner, scanner_is_loaded
+from rlfeed.formats.json_parser import (
+    LONG_LINE_BYTES,
+    SCAN_FROM_BYTES,
+    LineParser,
+    explain,
+    load_scanner,
+    scanner_is_loaded,
+)
 from rlfeed.formats.records import record_fragments
 from rlfeed.sources.files import SourceFile
 from rlfeed.sources.lines import BLOCK_BYTES, line_blocks

@@ -100,5 +100,3 @@ def explain(error: json.JSONDecodeError) -> str:
         return "is cut short: the JSON ends in the middle of a record. `on_error: skip` leaves it out."
     near = error.doc[max(0, error.pos - 20) : error.pos + 20]
     return f"is not valid JSON: {error.msg} at column {error.colno}, near {near!r}"
-
-

@@ -60,7 +60,9 @@ def _digits(position: int, end: int, value: Any) -> tuple[int, Any]:
             break
         eight = (eight * np.uint64(10) + (eight >> np.uint64(8))) & np.uint64(0x00FF00FF00FF00FF)
         eight = (eight * np.uint64(100) + (eight >> np.uint64(16))) & np.uint64(0x0000FFFF0000FFFF)
-        value = value * np.uint64(10**8) + ((eight * np.uint64(10000) + (eight >> np.uint64(32))) & np.uint64(0xFFFFFFFF))
+        value = value * np.uint64(10**8) + (
+            (eight * np.uint64(10000) + (eight >> np.uint64(32))) & np.uint64(0xFFFFFFFF)
+        )
         position += 8
     while _ZERO <= load_byte(position) <= _ZERO + 9:
         value = value * np.uint64(10) + np.uint64(load_byte(position) - _ZERO)
@@ -85,7 +87,9 @@ def _nearest_float(digits: Any, exponent: int) -> Any:
     if (rest == half and low == 0) or (rest == half - np.uint64(1) and low >= np.uint64(0xFFFFFFFFFFFFFFFD)):
         return np.nan
     scale = np.int64(_POWERS[power, 2]) + np.int64(spare) - zeros + 1075
-    return as_float((np.uint64(scale) << np.uint64(52)) + (((high >> (spare - np.uint64(1))) + np.uint64(1)) >> np.uint64(1)))
+    return as_float(
+        (np.uint64(scale) << np.uint64(52)) + (((high >> (spare - np.uint64(1))) + np.uint64(1)) >> np.uint64(1))
+    )
 
 
 @inlined
@@ -205,7 +209,9 @@ def lift(line: Array, remainder: Array, numbers: Array, entries: Array) -> tuple
         is_lifted = False
         if line[position] == _QUOTE:
             end, is_plain = _string_end(line, position + 1)
-            is_lifted = has_room and is_plain and end - position >= _LEAST_LIFTED and _is_word(first + position + 1, _PACKED, 5)
+            is_lifted = (
+                has_room and is_plain and end - position >= _LEAST_LIFTED and _is_word(first + position + 1, _PACKED, 5)
+            )
             if is_lifted:
                 entries[lifted, 0], entries[lifted, 1], entries[lifted, 2] = TEXT, position + 1, end - 1
         elif line[position] == _OPEN:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import itertools
 import pickle
 import pickletools
 import warnings
@@ -90,8 +91,7 @@ class _Template:
         if any((rows[:, at : at + len(part)] != np.frombuffer(part, np.uint8)).any() for at, part in self.frame):
             return None
         return {
-            key: rows[:, a:b].copy().view(dtype).reshape(len(blobs), *shape)
-            for key, a, b, dtype, shape in self.leaves
+            key: rows[:, a:b].copy().view(dtype).reshape(len(blobs), *shape) for key, a, b, dtype, shape in self.leaves
         }
 
 
@@ -128,7 +128,7 @@ def _vet(blob: bytes) -> list[tuple[int, int]]:
     """Where the pickle's byte strings lie. Refuses a memo index that would allocate gigabytes."""
     payloads = []
     operations = list(pickletools.genops(blob))
-    for (operation, argument, _), (_, _, end) in zip(operations, operations[1:], strict=False):
+    for (operation, argument, _), (_, _, end) in itertools.pairwise(operations):
         if operation.name.endswith("PUT") and argument > len(blob):  # type: ignore[operator]
             raise ValueError("its memo is larger than itself")
         if operation.name.startswith("EXT"):

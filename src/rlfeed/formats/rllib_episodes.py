@@ -19,8 +19,10 @@ from rlfeed.formats.episodes import episode_fragments
 
 
 def stored_episode_fragments(cells: list[bytes], numbers: Array, reading: Reading) -> Iterator[Fragment]:
-    for row in range(len(cells)):
-        yield from reading.isolate(numbers[row : row + 1], lambda _, r=row: _decode(cells[r], numbers[r], reading))  # type: ignore[misc]
+    def decode(span: slice) -> list[Fragment]:
+        return [part for cell, n in zip(cells[span], numbers[span], strict=True) for part in _decode(cell, n, reading)]
+
+    return reading.isolate(numbers, decode)
 
 
 def _decode(cell: bytes, number: int, reading: Reading) -> list[Fragment]:

@@ -133,7 +133,9 @@ def _python_values(values: pa.Array, field: pa.Field | None = None) -> list[Any]
         return [cell and np.array(cell["data"]).reshape(cell["shape"]) for cell in values.to_pylist()]
     if pa.types.is_map(kind):
         entries = _python_values(values.cast(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
-        return [row and dict([*entry.values(), None][:2] for entry in row) for row in entries]
+        return [
+            row and {entry[kind.key_field.name]: entry.get(kind.item_field.name) for entry in row} for row in entries
+        ]
     if pa.types.is_struct(kind):
         members = [(f.name, _python_values(v, f)) for f, v in zip(kind, values.flatten(), strict=True)]
         return [

@@ -71,7 +71,7 @@ class Builder:
             outcome = write_runs(parts, self.config, self.folder, bool(self.compress), [] if self.profile else None)
             self.meters = outcome.meters
             draft.add(outcome, {name: 0})
-            runs, episodes = draft.stitch(self.config, None)
+            runs, episodes = self._stitch(draft, None)
             moving = repack.straddling(runs, repack.shard_of_runs(episodes, self.shards), len(draft.segments))
             self._replace(draft, self._repack(draft, runs, episodes, moving, lease), episodes)
 
@@ -119,9 +119,7 @@ class Builder:
         draft = Draft.following(earlier, changes.sources, changes.changed) if earlier else Draft(changes.sources)
         draft.notes |= notes
         self._read(draft, changes.to_read, lease)
-        with self._meter("stitch").timing():
-            runs, episodes = draft.stitch(self.config, earlier)
-        self._meter("stitch").count(len(episodes), 0)
+        runs, episodes = self._stitch(draft, earlier)
         moving = repack.wasteful(runs, draft.segments) if known else np.zeros(len(draft.segments), bool)
         if realign:
             moving |= repack.straddling(runs, repack.shard_of_runs(episodes, self.shards), len(moving))
@@ -154,6 +152,12 @@ class Builder:
                 done += task.size
                 if self.progress:
                     self.progress(done, total)
+
+    def _stitch(self, draft: Draft, earlier: Store | None) -> tuple[Runs, EpisodeTable]:
+        with self._meter("stitch").timing():
+            runs, episodes = draft.stitch(self.config, earlier)
+        self._meter("stitch").count(len(episodes), 0)
+        return runs, episodes
 
     def _repack(
         self, draft: Draft, runs: Runs, episodes: EpisodeTable, moving: Any, lease: Lease, source: Fetcher | None = None

@@ -63,7 +63,9 @@ class Collector:
     def _completed(self, fragment: Fragment) -> Fragment:
         """A closing row that was decoded alone lacks the columns that it leaves empty."""
         last = self._last
-        if not (last and fragment.tabular and len(fragment.records) == 1 and fragment.columns.keys() < last.columns.keys()):
+        if not (
+            last and fragment.tabular and len(fragment.records) == 1 and fragment.columns.keys() < last.columns.keys()
+        ):
             return fragment
         try:
             if "actions" in find_roles((str(key[0]) for key in fragment.columns), self._config):
@@ -117,4 +119,6 @@ def _join(fragments: list[Fragment]) -> Fragment:
         key: np.concatenate([part.missing.get(key, np.zeros(len(part.records), bool)) for part in fragments])
         for key in {key for part in fragments for key in part.missing}
     }
-    return replace(fragments[0], columns=columns, missing=missing, records=np.concatenate([f.records for f in fragments]))
+    return replace(
+        fragments[0], columns=columns, missing=missing, records=np.concatenate([f.records for f in fragments])
+    )

@@ -19,7 +19,7 @@ from rlfeed.sources.listing import natural_key
 from rlfeed.store import arrow
 from rlfeed.store.folder import Folder
 from rlfeed.store.index import EpisodeTable, Runs, changes, offsets
-from rlfeed.store.manifest import Layout, Manifest, SegmentEntry, Skipped, SourceEntry, manifest_name
+from rlfeed.store.manifest import FileEntry, Layout, Manifest, SegmentEntry, Skipped, SourceEntry, manifest_name
 from rlfeed.store.schema import disagreement
 from rlfeed.store.store import Store
 
@@ -90,7 +90,9 @@ class Draft:
         policies = np.unique([segment.layout.policy for segment in self.segments], return_inverse=True)[1]
         skips = np.sort(np.array([ranks[entry.source] << 40 | entry.record for entry in self.skipped], np.int64))
         try:
-            order, counts = stitch.stitch(runs, stitch.Context(files, policies[runs["segment"]], skips, config.id_scope))
+            order, counts = stitch.stitch(
+                runs, stitch.Context(files, policies[runs["segment"]], skips, config.id_scope)
+            )
         except stitch.UndecidedError as error:
             cause = error.cause
             if error.other is not None:
@@ -103,8 +105,10 @@ class Draft:
 
     def commit(self, folder: Folder, runs: Runs, episodes: EpisodeTable, version: int, **fields: Any) -> bool:
         """False if another writer made this version first."""
-        tables = {"runs": runs.to_arrow(), "episodes": episodes.to_arrow()}
-        index = {n: folder.create("index", lambda s, t=table: arrow.write_table(s, t)) for n, table in tables.items()}  # type: ignore[misc]
+
+        def write(table: Runs | EpisodeTable) -> FileEntry:
+            return folder.create("index", lambda stream: arrow.write_table(stream, table.to_arrow()))
+
         manifest = Manifest(
             version=version,
             created=time.time(),
@@ -115,7 +119,8 @@ class Draft:
             notes=sorted(self.notes),
             action_bounds=self.action_bounds,
             source_names=self.source_names,
-            **index,
+            runs=write(runs),
+            episodes=write(episodes),
             **fields,
         )
         if lost := {segment.path for segment in self.segments} - set(folder.names("segments")):
@@ -131,7 +136,10 @@ class Draft:
         np.add.at(totals, runs["source"], np.stack([runs["length"].astype(np.uint32), runs["checksum"]], axis=1))
         order = np.lexsort((runs["position"], runs["record"], runs["source"]))
         first = order[changes(runs["source"][order])]
-        contents = {s: (obs, *totals[s].tolist()) for s, obs in zip(runs["source"][first].tolist(), runs["first_obs"][first], strict=True)}
+        contents = {
+            s: (obs, *totals[s].tolist())
+            for s, obs in zip(runs["source"][first].tolist(), runs["first_obs"][first], strict=True)
+        }
         originals, copies = {contents[number]: number for number in gone if number in contents}, []
         for number in np.unique(runs["source"][len(self.parts[0]) :]).tolist():
             if (original := originals.pop(contents[number], None)) is not None:
@@ -151,7 +159,9 @@ class Draft:
         reread = np.flatnonzero(~kept[episodes["first_run"]])
         known = dict(zip(_openings(old, episodes["first_run"][reread[::-1]]), reread[::-1].tolist(), strict=True))
         fresh = np.flatnonzero(order[starts] >= kept.sum()) if known else np.zeros(0, int)
-        again = np.array([known.get(opening, stitch.NEW) for opening in _openings(runs, order[starts[fresh]])], np.int64)
+        again = np.array(
+            [known.get(opening, stitch.NEW) for opening in _openings(runs, order[starts[fresh]])], np.int64
+        )
         found[fresh] = np.minimum(found[fresh], again)
         return found
 
@@ -159,10 +169,16 @@ class Draft:
         """Runs from earlier versions come first, so that the fault is laid on a new file."""
         is_new = np.arange(len(runs)) >= (len(self.parts[0]) if len(self.parts) > 1 else 0)
         layouts = list(dict.fromkeys(segment.layout for segment in self.segments))
-        names = {name for layout in layouts for leaf in layout.leaves for name in (leaf.key[0], "/".join(map(str, leaf.key)))}
-        mapped = {name for spec in config.columns.values() for name in ([spec] if isinstance(spec, str) else spec or ())}
+        names = {
+            name for layout in layouts for leaf in layout.leaves for name in (leaf.key[0], "/".join(map(str, leaf.key)))
+        }
+        mapped = {
+            name for spec in config.columns.values() for name in ([spec] if isinstance(spec, str) else spec or ())
+        }
         for name in config.dtypes.keys() - names - mapped - {"new_obs"}:
-            raise ConfigError(f"`dtypes` names {name!r}, which is no stored column. {suggestion(name, map(str, names))}")
+            raise ConfigError(
+                f"`dtypes` names {name!r}, which is no stored column. {suggestion(name, map(str, names))}"
+            )
         if len(layouts) == 1:
             return
         order = np.lexsort((runs["record"], files, is_new))
@@ -172,14 +188,22 @@ class Draft:
             for other, other_run in seen.items() if layout not in seen else ():
                 if other.policy == layout.policy and (differing := disagreement(layout, other)):
                     name, here, there = differing
-                    raise self._error(f"column {name!r} is {here}, but {there} in {self._place(runs, other_run)}", runs, run)
+                    raise self._error(
+                        f"column {name!r} is {here}, but {there} in {self._place(runs, other_run)}", runs, run
+                    )
             seen.setdefault(layout, run)
 
     def _no_data(self, config: Config) -> DataError | ConfigError:
         if config.policy and self.policies and config.policy not in self.policies:
-            return ConfigError(f"There is no policy {config.policy!r}. {suggestion(config.policy, sorted(self.policies))}")
+            return ConfigError(
+                f"There is no policy {config.policy!r}. {suggestion(config.policy, sorted(self.policies))}"
+            )
         others = f" (nor do the {len(self.sources) - 1} other files)" if len(self.sources) > 1 else ""
-        reason = f" All {len(self.skipped)} records were skipped, the first because it {self.skipped[0].cause}" if self.skipped else ""
+        reason = (
+            f" All {len(self.skipped)} records were skipped, the first because it {self.skipped[0].cause}"
+            if self.skipped
+            else ""
+        )
         return DataError(f"is empty: it holds no steps{others}.{reason}", self.sources[0].name)
 
     def _place(self, runs: Runs, run: int) -> str:

@@ -37,10 +37,14 @@ class _Copy:
     def __call__(self) -> tuple[list[SegmentEntry], Runs | None]:
         runs, entries = self.runs, self.entries
         buffers = self.source.buffers(list(entries.values()))
-        segments = {n: Segment(e, data, self.source.name(e)) for (n, e), data in zip(entries.items(), buffers, strict=True)}
+        segments = {
+            n: Segment(e, data, self.source.name(e)) for (n, e), data in zip(entries.items(), buffers, strict=True)
+        }
         specs = merge(entry.layout for entry in entries.values())
         stored = runs["successor"] >= 0
-        steps = _Picker(segments, np.repeat(runs["segment"], runs["length"]), ranges(runs["row"], runs["length"]), False)
+        steps = _Picker(
+            segments, np.repeat(runs["segment"], runs["length"]), ranges(runs["row"], runs["length"]), False
+        )
         finals = _Picker(segments, runs["segment"][stored], runs["successor"][stored], True)
         piece = Piece(
             next(iter(entries.values())).layout.policy,
@@ -135,7 +139,9 @@ def repack(
 
 def without_unused(runs: Runs, segments: Sequence[SegmentEntry]) -> tuple[Runs, list[SegmentEntry]]:
     used = np.bincount(runs["segment"], minlength=len(segments)) > 0
-    return runs.replace(segment=(np.cumsum(used) - 1)[runs["segment"]]), [segments[n] for n in np.flatnonzero(used)]
+    return runs.replace(segment=(np.cumsum(used) - 1)[runs["segment"]]), [
+        segments[n] for n in np.flatnonzero(used).tolist()
+    ]
 
 
 def _row_bytes(segment: SegmentEntry) -> int:

@@ -89,12 +89,18 @@ class _Assignment:
     def _require(self, role: str, combine: Any, on_closing_rows: bool = False) -> None:
         absent = self._absent(role, combine)
         name = ", ".join(self._roles[role].names[:3])
-        self._faults.append((absent if on_closing_rows else absent & ~self._closing, lambda _: f"has no value in {name!r}"))
+        self._faults.append(
+            (absent if on_closing_rows else absent & ~self._closing, lambda _: f"has no value in {name!r}")
+        )
 
     def _leaf(self, key: Key, unused: Array | None = None) -> Array:
         """A leaf with its null cells marked, but for those in rows where nothing reads them."""
         leaf, missing = self._by_name[str(key[0])][key], self._fragment.missing.get(key)
-        if missing is None or leaf.dtype.kind not in "biu" or not (missing & ~(self._closing if unused is None else unused)).any():
+        if (
+            missing is None
+            or leaf.dtype.kind not in "biu"
+            or not (missing & ~(self._closing if unused is None else unused)).any()
+        ):
             return leaf
         leaf = leaf.astype(nullable(leaf.dtype, least_type(leaf)))
         leaf[missing] = blanks((), leaf.dtype)
@@ -198,7 +204,9 @@ class _Assignment:
             try:
                 values = np.array([value and value.rstrip("Z") for value in values], "datetime64[us]")
             except (ValueError, TypeError, AttributeError) as error:
-                raise DataError(f"column {self._roles['t'].names[0]!r} must hold numbers or ISO times: {error}") from None
+                raise DataError(
+                    f"column {self._roles['t'].names[0]!r} must hold numbers or ISO times: {error}"
+                ) from None
         columns[(CLOCK,)] = values
         t = (values.view(np.int64) if values.dtype.kind in "Mm" else values).astype(np.float64)
         self._faults.append((~np.isfinite(t) & ~self._closing, lambda _: "has no value for `t`"))
@@ -224,7 +232,9 @@ class _Assignment:
         cells = infos.get(("infos",))
         if cells is None or cells.dtype != object:
             return np.zeros(self._count, bool)
-        return np.array([type(info) is dict and _TIME_LIMIT in info and bool(info[_TIME_LIMIT]) for info in cells.tolist()])
+        return np.array(
+            [type(info) is dict and _TIME_LIMIT in info and bool(info[_TIME_LIMIT]) for info in cells.tolist()]
+        )
 
     def _flags(self) -> Array:
         terminated, truncated = self._flag("terminateds"), self._flag("truncateds") | self._time_limits()

@@ -77,7 +77,9 @@ def hash_rows(leaves: dict[Key, Array]) -> Array:
             words = np.array([xxhash.xxh3_64_intdigest(arrow.dump(cell)) for cell in leaf], np.uint64)[:, None]
         else:
             words = _flat(leaf).astype(np.float64).view(np.uint64)
-        words += np.arange(words.shape[1], dtype=np.uint64) * _ODD + np.uint64(xxhash.xxh32_intdigest(label(key).encode()))
+        words += np.arange(words.shape[1], dtype=np.uint64) * _ODD + np.uint64(
+            xxhash.xxh32_intdigest(label(key).encode())
+        )
         for shift in (32, 29):
             words ^= words >> np.uint64(shift)
             words *= _ODD
@@ -113,7 +115,9 @@ def _grouped_order(rows: Rows, origins: Origins, keep: Array | None) -> Array | 
 
 
 def _take(rows: Rows, order: Array) -> Rows:
-    columns, successors = ({k: v.take(order, 0) for k, v in leaves.items()} for leaves in (rows.columns, rows.successors))
+    columns, successors = (
+        {k: v.take(order, 0) for k, v in leaves.items()} for leaves in (rows.columns, rows.successors)
+    )
     ids, agents, t = (None if values is None else values[order] for values in (rows.ids, rows.agents, rows.t))
     return Rows(columns, successors, rows.has_successor[order], ids, agents, t, rows.flags[order], [])
 
@@ -140,7 +144,10 @@ def _checksums(rows: Rows, first: Array) -> Array:
     total = np.zeros(len(first), np.uint32)
     for weight, name in ((1, "obs"), (3, "actions"), (7, "rewards")):
         with np.errstate(over="ignore"):
-            words = [v if v.dtype == np.uint8 else v.astype(np.float32, copy=False).view(np.uint32) for v in _leaves(rows, name)]
+            words = [
+                v if v.dtype == np.uint8 else v.astype(np.float32, copy=False).view(np.uint32)
+                for v in _leaves(rows, name)
+            ]
         total += _sums(words, first, np.uint32) * np.uint32(weight)
     return total
 

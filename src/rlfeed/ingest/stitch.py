@@ -199,7 +199,9 @@ def _require_flags_to_decide(runs: Runs, context: Context, a: Array, b: Array) -
         np.minimum.at(opening, context.files, runs["record"])
         ids = codes(runs["id"])
         opens = runs["record"] == opening[context.files]
-        opens_file = np.isin(context.files.astype(np.int64) << 32 | ids, (context.files.astype(np.int64) << 32 | ids)[opens])
+        opens_file = np.isin(
+            context.files.astype(np.int64) << 32 | ids, (context.files.astype(np.int64) << 32 | ids)[opens]
+        )
         counts_anew = np.isin(runs["id"].take(b).to_pylist(), ["0", "1"])
         undecided = opens_file[a] & opens_file[b] & counts_anew
     if undecided.any():

@@ -45,7 +45,8 @@ class Changes:
 def survey(config: Config, report: Report = fail) -> Survey:
     if config.format:
         get_format(config.format)
-    listings, stores = [], []
+    listings: list[Listing] = []
+    stores: list[str] = []
     for listing in list_files(config, report):
         manifests = [(file, MANIFEST_NAME.fullmatch(posixpath.basename(file.name))) for file in listing.files]
         roots = {posixpath.dirname(file.name): (file, match) for file, match in manifests if match}
@@ -56,14 +57,18 @@ def survey(config: Config, report: Report = fail) -> Survey:
                 return Survey(store=file.place.parent, version=int(match[1]) if listing.named else config.version)
         stores += roots
         inside = tuple(f"{root}/" for root in roots)
-        files = [f for f in listing.files if not f.name.startswith(inside) and not OWN_FILE.fullmatch(_last_two(f.name))]
+        files = [
+            f for f in listing.files if not f.name.startswith(inside) and not OWN_FILE.fullmatch(_last_two(f.name))
+        ]
         listings.append(replace(listing, files=files))
     if config.version is not None:
         raise ConfigError(f"`version` is for a store, and {listings[0].path} is none.")
     return Survey(listings, stores)
 
 
-def data_files(found: Survey, config: Config, required: bool = True, report: Report = fail) -> tuple[list[DataFile], set[str]]:
+def data_files(
+    found: Survey, config: Config, required: bool = True, report: Report = fail
+) -> tuple[list[DataFile], set[str]]:
     """The files to read, in order, and notes on those passed over."""
     files: dict[str, DataFile] = {}
     passed_over: list[str] = []
@@ -88,9 +93,13 @@ def compare(known: list[SourceEntry], files: list[DataFile], waiting: Set[str]) 
     # A file that was moved or renamed must not count as new, or its episodes would be stored twice.
     left = [n for n, s in enumerate(known) if s.name not in present or _content(present[s.name]) != _content(s)]
     vacated: dict[tuple[int, str], list[int]] = {}
-    for number in reversed(left):
-        vacated.setdefault(_content(known[number]), []).append(number)
-    unmoved = {name for name, number in places.items() if name in present and _content(present[name]) == _content(known[number])}
+    for place in reversed(left):
+        vacated.setdefault(_content(known[place]), []).append(place)
+    unmoved = {
+        name
+        for name, number in places.items()
+        if name in present and _content(present[name]) == _content(known[number])
+    }
     moved = {
         data.file.name: vacated[_content(data.file)].pop()
         for data in files
@@ -128,4 +137,6 @@ def _nothing_in(listing: Listing, stores: list[str], others: list[str], config: 
     if listing.named:
         return DataError("is empty: it holds no steps", listing.path)
     found = f" Passed over: {', '.join(others[:5])}." if others else ""
-    return DataError(f"holds no data: it has no {config.format or 'data'} files that aren't empty.{found}", listing.path)
+    return DataError(
+        f"holds no data: it has no {config.format or 'data'} files that aren't empty.{found}", listing.path
+    )

@@ -131,7 +131,9 @@ def plan_tasks(files: Sequence[tuple[SourceFile, str]], workers: int, model: Tas
     for file, name in files:
         kind = get_format(name)
         ranges = max(4, math.ceil(task_bytes / _RANGE_BYTES)) if kind.reads_ranges else 1
-        for split in kind.plan([file], task_bytes if count == 1 and file.place.is_local else math.ceil(task_bytes / ranges)):
+        for split in kind.plan(
+            [file], task_bytes if count == 1 and file.place.is_local else math.ceil(task_bytes / ranges)
+        ):
             cost = split.size + (0 if model.config.parallelism else _FILE_COST // split.parts)
             groups[min(count - 1, (done + cost // 2) // task_bytes)].append((name, split))
             done += cost

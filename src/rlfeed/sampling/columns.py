@@ -50,7 +50,9 @@ class Columns:
 
     def step_bytes(self, names: Sequence[str]) -> int:
         specs = [self.view.schema[key] for name in names for key in self._keys(name)]
-        return 8 + sum(int(np.prod(spec.shape)) * (64 if spec.dtype == object else spec.dtype.itemsize) for spec in specs)
+        return 8 + sum(
+            int(np.prod(spec.shape)) * (64 if spec.dtype == object else spec.dtype.itemsize) for spec in specs
+        )
 
     def read(self, plan: Plan, gamma: float = 1.0, adjacent: bool = False) -> Leaves:
         leaves: Leaves = {}

@@ -105,7 +105,9 @@ class Feed:
             raise ConfigError(f"This is not the state of a feed. One has the keys {', '.join(ours)}.")
         if state["fingerprint"] != ours["fingerprint"]:
             hint = f" It is of version {state['version']}: open that with `load(store, version=...)`."
-            raise ConfigError(f"The state was saved with other data.{hint if state['version'] != ours['version'] else ''}")
+            raise ConfigError(
+                f"The state was saved with other data.{hint if state['version'] != ours['version'] else ''}"
+            )
         if state["order"] != ours["order"]:
             raise ConfigError(f"The state is of {state['order']}, but this feed has {ours['order']}.")
         self.seed = state["seed"]

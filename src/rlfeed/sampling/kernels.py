@@ -195,7 +195,7 @@ def _copy_stretches(rows: int, bases: int, width: int, out: int, start: int, sto
 
 @compiled
 def gather(jobs: Array, samples: int, out: Array, adjacent: bool) -> None:
-    """A job is (the address of its row codes, rows a sample, the address of its slots' addresses, row bytes, out offset).
+    """A job is (where its row codes are, rows a sample, where its slots' addresses are, row bytes, out offset).
 
     All columns advance together, a block of samples at a time, and prefetch the next block: so `new_obs`
     finds the lines that `obs` has just loaded. `adjacent` says that rows mostly follow each other.

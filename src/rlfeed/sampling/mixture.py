@@ -35,7 +35,8 @@ class MixedSampler:
             raise ConfigError(f"The sources have different columns ({kinds}). Choose shared ones with `columns`.")
         columns = request.columns and [name for name in request.columns if name != "source"]
         self.stats = resolve_stats(
-            request.normalize, lambda chosen: pooled([compute_stats(v, chosen, v.store.fetcher.cache) for v in views], shares)
+            request.normalize,
+            lambda chosen: pooled([compute_stats(v, chosen, v.store.fetcher.cache) for v in views], shares),
         )
         self._samplers = [Sampler(view, replace(request, columns=columns, normalize=self.stats)) for view in views]
         self._names, self._first_ids = names, offsets(np.array([len(view.store.episodes) for view in views]))
@@ -80,7 +81,7 @@ class MixedSampler:
 
 def _times(values: Array, part: int) -> Array:
     """floor(values * part / 2^31), without overflow."""
-    return (values >> _SHARE_BITS) * part + ((values & (2**_SHARE_BITS - 1)) * part >> _SHARE_BITS)
+    return np.asarray((values >> _SHARE_BITS) * part + ((values & (2**_SHARE_BITS - 1)) * part >> _SHARE_BITS))
 
 
 def _scatter(target: Array, rows: Array, values: Array) -> None:

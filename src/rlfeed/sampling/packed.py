@@ -31,7 +31,8 @@ def row_type(example: Leaves) -> np.dtype[np.void]:
     """A row for one sample, padded so that it touches as few cache lines as can be."""
     fields = np.dtype([(str(place), leaf.dtype, leaf.shape[1:]) for place, leaf in enumerate(example.values())])
     size = -(-fields.itemsize // 64) * 64 if fields.itemsize > 32 else 1 << (fields.itemsize - 1).bit_length()
-    return np.dtype({"names": fields.names, "formats": [fields[name] for name in fields.names or ()], "itemsize": size})
+    names = list(fields.names or ())
+    return np.dtype({"names": names, "formats": [fields[name] for name in names], "itemsize": size})
 
 
 def can_pack(example: Leaves, samples: int) -> bool:

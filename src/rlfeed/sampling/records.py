@@ -20,7 +20,15 @@ from rlfeed.store.view import View
 class RecordFeed:
     """Each batch has as few whole records as make up `steps` steps. It never ends."""
 
-    def __init__(self, view: View, names: Sequence[str], steps: int, seed: int, ids: Array | None = None, by_episode: bool = False) -> None:
+    def __init__(
+        self,
+        view: View,
+        names: Sequence[str],
+        steps: int,
+        seed: int,
+        ids: Array | None = None,
+        by_episode: bool = False,
+    ) -> None:
         """`ids` gives each episode another `eps_id` than its number. With `by_episode`, a record is an episode."""
         self._columns, self._names, self._steps, self._ids = Columns(view), names, steps, ids
         self._seed = derive(seed)
@@ -101,4 +109,9 @@ def _pieces(view: View, stops: Array) -> tuple[Array, Array, Array, Array]:
     keys = runs["source"][run].astype(np.int64) << 40 | record
     order = np.lexsort((runs["position"][run], keys))
     order = order[(stop > start)[order]]
-    return episode[order], start[order], (stop - start)[order], np.append(np.flatnonzero(changes(keys[order])), len(order))
+    return (
+        episode[order],
+        start[order],
+        (stop - start)[order],
+        np.append(np.flatnonzero(changes(keys[order])), len(order)),
+    )

@@ -14,16 +14,16 @@ import numpy as np
 from rlfeed.batch import Array
 from rlfeed.errors import ConfigError
 from rlfeed.sampling import packed
-from rlfeed.sampling.packed import PackedSamples, can_pack
-from rlfeed.store.cache import CacheEntry
-from rlfeed.store.manifest import digest
 from rlfeed.sampling.columns import Columns, Leaves
 from rlfeed.sampling.kinds import Blocks, Goals, Sample
 from rlfeed.sampling.order import BlockShuffled, InOrder, Ruler, Shuffled, Weighted
+from rlfeed.sampling.packed import PackedSamples, can_pack
 from rlfeed.sampling.shapes import shape_of
 from rlfeed.sampling.statistics import compute_stats
 from rlfeed.sampling.stats import Stats
+from rlfeed.store.cache import CacheEntry
 from rlfeed.store.index import ranges
+from rlfeed.store.manifest import digest
 from rlfeed.store.view import View
 
 
@@ -68,7 +68,9 @@ class Sampler:
             )
         self._order = self._choose_order()
         self.is_random = not isinstance(self._order, InOrder) or isinstance(request.sample, Goals)
-        self.stats = resolve_stats(request.normalize, lambda names: compute_stats(view, names, view.store.fetcher.cache))
+        self.stats = resolve_stats(
+            request.normalize, lambda names: compute_stats(view, names, view.store.fetcher.cache)
+        )
         self.stats.check(view.schema)
         # One sample shows which stored columns are read, and how large a sample is.
         plan, _ = self._shape.plan(*self._ruler.divide(np.zeros(1, np.int64)), np.zeros(1, np.int64), 0)
@@ -99,9 +101,13 @@ class Sampler:
 
     def _pack(self) -> None:
         view, scaling = self._view, [(k, s.mean.tolist(), s.std.tolist()) for k, s in self.stats.leaves.items()]
-        recipe = repr((packed.VERSION, view.content_key, self._request.sample, self._shape.names, self.sample_bytes, scaling))
+        recipe = repr(
+            (packed.VERSION, view.content_key, self._request.sample, self._shape.names, self.sample_bytes, scaling)
+        )
         with suppress(OSError):  # with no room in the cache, the store serves as before
-            entry = CacheEntry(view.store.fetcher.cache, digest(recipe.encode()), f"packed samples of {view.store.name}")
+            entry = CacheEntry(
+                view.store.fetcher.cache, digest(recipe.encode()), f"packed samples of {view.store.name}"
+            )
             self._packed = PackedSamples(entry, self.size, self._read)
 
     def _read(self, samples: Array, positions: Array | None = None, seed: int = 0) -> Leaves:
@@ -143,7 +149,8 @@ class Sampler:
             return Weighted(weights, counts)
         if weights.shape != (view.num_steps,):
             raise ConfigError(
-                f"`weights` has shape {weights.shape}. Give one an episode ({len(view)}) or one a step ({view.num_steps})."
+                f"`weights` has shape {weights.shape}. "
+                f"Give one an episode ({len(view)}) or one a step ({view.num_steps})."
             )
         episode = np.repeat(np.arange(len(view)), counts)
         t = self._shape.anchors(episode, ranges(np.zeros(len(view), np.int64), counts))

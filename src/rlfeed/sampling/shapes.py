@@ -134,14 +134,16 @@ class WindowShape(Shape):
     def __init__(self, columns: Columns, names: Sequence[str], kind: Windows) -> None:
         super().__init__(columns, [name for name in names if name != "mask"])
         if kind.length > (longest := int(columns.view.lengths.max())):
-            raise ConfigError(f"A window of {kind.length} steps is longer than every episode. The longest has {longest}.")
+            raise ConfigError(
+                f"A window of {kind.length} steps is longer than every episode. The longest has {longest}."
+            )
         room = self.last - self.first + 1 - (0 if kind.pad else kind.length - 1)
         self._kind, self.counts = kind, -(-np.maximum(room, 0) // kind.stride)
         self.steps_per_sample = kind.length
         self._first_anchor = self.last - (self.counts - 1) * kind.stride if kind.pad == "left" else self.first
 
     def anchors(self, episode: Array, offset: Array) -> Array:
-        return self._first_anchor.take(episode) + offset * self._kind.stride
+        return np.asarray(self._first_anchor.take(episode) + offset * self._kind.stride)
 
     def plan(self, episode: Array, offset: Array, positions: Array, seed: int) -> tuple[Plan, Leaves]:
         length, anchors = self._kind.length, self.anchors(episode, offset)
@@ -157,7 +159,9 @@ class WindowShape(Shape):
 
 def shape_of(sample: Sample, columns: Columns, names: Sequence[str]) -> Shape:
     if isinstance(sample, Goals):
-        return GoalShape(columns, columns.check(names, ("next_actions", "discounts", "goals", "goal_distances")), sample)
+        return GoalShape(
+            columns, columns.check(names, ("next_actions", "discounts", "goals", "goal_distances")), sample
+        )
     if isinstance(sample, Transitions):
         return TransitionShape(columns, columns.check(names, ("next_actions", "discounts")), sample)
     if isinstance(sample, Windows):

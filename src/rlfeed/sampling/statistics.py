@@ -33,7 +33,9 @@ def compute_stats(view: View, names: Sequence[str] | None, cache: Path) -> Stats
             raise ConfigError(f"There is no stored column of numbers named {name!r}. {suggestion(name, numeric)}")
     if not len(view):
         raise ConfigError("There are no episodes to describe: the selection is empty.")
-    keys = [k for k, s in view.schema.items() if k[0] in (numeric if names is None else names) and s.dtype.kind in "biuf"]
+    keys = [
+        k for k, s in view.schema.items() if k[0] in (numeric if names is None else names) and s.dtype.kind in "biuf"
+    ]
     entry = CacheEntry(cache, digest(f"statistics 1 {view.content_key}".encode()), f"statistics of {view.store.name}")
     paths = {key: entry.path / f"{digest(repr(key).encode())}.npz" for key in keys}
     if absent := [key for key in keys if not paths[key].exists()]:
@@ -69,7 +71,8 @@ def _read(path: Path) -> ColumnStats:
 def _measure(view: View, keys: list[Key]) -> dict[Key, ColumnStats]:
     from rlfeed.sampling.columns import Columns  # compiled code, which kept statistics don't need
 
-    reader, found = Columns(view), {}
+    reader = Columns(view)
+    found: dict[Key, ColumnStats] = {}
     # A column at a time, so that a wide table's kept values don't add up.
     for name in dict.fromkeys(str(key[0]) for key in keys):
         own = {key: _Accumulator(view.schema[key].shape, view.num_steps) for key in keys if key[0] == name}
@@ -115,8 +118,8 @@ class _Accumulator:
         figures = [np.where(self._count > 0, f, np.nan) for f in (self._mean, spread, self._min, self._max)]
         percentiles = self._percentiles()
         percentiles[0], percentiles[-1] = figures[2:]
-        shaped = [figure.reshape(self._shape) for figure in (self._count, *figures)]
-        return ColumnStats(*shaped, percentiles.reshape(len(LEVELS), *self._shape))
+        count, mean, std, low, high = (figure.reshape(self._shape) for figure in (self._count, *figures))
+        return ColumnStats(count, mean, std, low, high, percentiles.reshape(len(LEVELS), *self._shape))
 
     def _percentiles(self) -> Array:
         ordered = np.concatenate([rows.T for rows in self._kept], axis=1)
@@ -126,5 +129,7 @@ class _Accumulator:
         ordered.sort(axis=1, kind="stable" if ordered.itemsize == 1 else None)
         last = np.maximum(np.isfinite(ordered).sum(axis=1) - 1, 0)[:, None]
         places = last * np.array(LEVELS)
-        below, above = (np.take_along_axis(ordered, round_(places).astype(int), 1).astype(float) for round_ in (np.floor, np.ceil))
+        below, above = (
+            np.take_along_axis(ordered, round_(places).astype(int), 1).astype(float) for round_ in (np.floor, np.ceil)
+        )
         return np.asarray((below + (above - below) * (places % 1)).T)

@@ -43,7 +43,9 @@ class ColumnStats:
         """(values - mean) / std as float32, or float64 if the values are. A constant is only shifted."""
         dtype = np.float64 if values.dtype == np.float64 else np.float32
         rounded = self.mean.astype(dtype)
-        scaled: Array = np.subtract(values, rounded, dtype=np.result_type(values.dtype, dtype)).astype(dtype, copy=False)
+        scaled: Array = np.subtract(values, rounded, dtype=np.result_type(values.dtype, dtype)).astype(
+            dtype, copy=False
+        )
         scaled -= (self.mean - rounded).astype(dtype)  # matters where the spread is tiny beside the mean
         scaled *= (1 / self._scale).astype(dtype)
         return scaled
@@ -87,7 +89,9 @@ class Stats(Mapping[str, Any]):
         for key, stats in self.leaves.items():
             if key not in schema or schema[key].shape != stats.mean.shape:
                 found = f"shape {schema[key].shape}" if key in schema else "no such column"
-                raise ConfigError(f"The statistics of {label(key)!r} have shape {stats.mean.shape}; the data has {found}.")
+                raise ConfigError(
+                    f"The statistics of {label(key)!r} have shape {stats.mean.shape}; the data has {found}."
+                )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         names = [field.name for field in fields(ColumnStats)]

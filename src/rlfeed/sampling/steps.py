@@ -44,7 +44,7 @@ class Steps:
 
     def locate(self, episode: Array, t: Array) -> Cursor:
         rows, nexts = np.empty((2, t.size), np.int64)
-        endings = np.empty(t.size, np.uint8)
+        endings: Array = np.empty(t.size, np.uint8)
         kernels.locate(self._episodes, self._runs, episode, t.reshape(-1), rows, nexts, endings)
         if t.ndim > 1:
             rows, nexts, endings = rows.reshape(t.shape), nexts.reshape(t.shape), endings.reshape(t.shape)
@@ -74,7 +74,9 @@ class Steps:
         arrays = []
         for (key, rows), start in zip(requests, starts, strict=True):
             dtype, shape = self._leaves[key][0]
-            arrays.append(self._objects(key, rows) if dtype.hasobject else np.ndarray(rows.shape + shape, dtype, out, start))
+            arrays.append(
+                self._objects(key, rows) if dtype.hasobject else np.ndarray(rows.shape + shape, dtype, out, start)
+            )
         return arrays
 
     def _map(self, key: Key, numbers: Array) -> int:
@@ -92,7 +94,7 @@ class Steps:
     def _objects(self, key: Key, rows: Array) -> Array:
         codes = rows.reshape(-1)
         values, slots = np.full(len(codes), None, object), codes >> ROW_BITS
-        for slot in np.flatnonzero(np.bincount(slots)[1:]):
+        for slot in np.flatnonzero(np.bincount(slots)[1:]).tolist():
             own = np.flatnonzero(slots == slot + 1)
             values[own] = self.view.store.segments([slot // 2])[0].objects(key, bool(slot % 2), codes[own] & _ROW_MASK)
         return values.reshape(rows.shape)

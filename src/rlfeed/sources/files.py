@@ -186,8 +186,7 @@ def _open_place(place: Place) -> IO[bytes]:
 def check_unpacked_size(name: str, unpacked: int, packed: int, limits: Limits) -> None:
     if unpacked > (most := limits.unpacked_bytes(packed)):
         raise DataError(
-            f"unpacks to more than {most:,} bytes from {packed:,}. "
-            "If that is right, raise `limits.unpack_ratio`.",
+            f"unpacks to more than {most:,} bytes from {packed:,}. If that is right, raise `limits.unpack_ratio`.",
             name,
         )
 

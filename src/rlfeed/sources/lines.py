@@ -29,7 +29,9 @@ def _ranged_blocks(file: SourceFile, start: int, stop: int) -> Iterator[memoryvi
     size = BLOCK_BYTES
     while position < stop:
         data = file.read_range(position, min(position + size, stop))
-        end = len(data) if position + len(data) == stop and len(data) <= file.limits.line_bytes else data.rfind(b"\n") + 1
+        end = (
+            len(data) if position + len(data) == stop and len(data) <= file.limits.line_bytes else data.rfind(b"\n") + 1
+        )
         if not end:
             end = _next_line_start(file, position + len(data), position + file.limits.line_bytes + 1) - position
             _check_length(file, end)
@@ -64,7 +66,6 @@ def _streamed_blocks(file: SourceFile) -> Iterator[memoryview]:
 def _check_length(file: SourceFile, length: int) -> None:
     if length > file.limits.line_bytes:
         raise DataError(
-            f"has a line of more than {file.limits.line_bytes:,} bytes. "
-            "If that is right, raise `limits.line_bytes`.",
+            f"has a line of more than {file.limits.line_bytes:,} bytes. If that is right, raise `limits.line_bytes`.",
             file.name,
         )

@@ -41,7 +41,11 @@ class Place:
         text = os.fspath(text).removeprefix("file://")
         if "://" not in text:
             return cls(os.path.abspath(os.path.expanduser(text)))
-        place = cls("", text, options or {})
+        options = dict(options or {})
+        endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        if text.startswith("s3") and endpoint and not any("endpoint_url" in key for key in flatten(options)):
+            options["endpoint_url"] = endpoint  # a worker without this variable would ask Amazon instead
+        place = cls("", text, options)
         return replace(place, path=place._connect()[1].rstrip("/"))
 
     @property

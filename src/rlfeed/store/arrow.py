@@ -39,7 +39,7 @@ def to_numpy(array: pa.Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> A
     return np.frombuffer(flat.buffers()[1] or b"", dtype, len(flat)).reshape(shape)
 
 
-def from_texts(texts: list[bytes | None], kind: pa.DataType = pa.large_string()) -> pa.Array:  # noqa: B008
+def from_texts(texts: list[bytes | None], kind: pa.DataType = pa.large_string()) -> pa.Array:
     filled = [text or b"" for text in texts]
     offsets = np.zeros(len(texts) + 1, np.int64)
     np.cumsum(np.fromiter(map(len, filled), np.int64, len(texts)), out=offsets[1:])
@@ -59,7 +59,9 @@ def from_objects(values: Array) -> tuple[pa.Array, dict[bytes, bytes]]:
         return from_texts(cells, pa.large_binary()), {}
     if kinds <= {str, np.str_}:
         return from_texts([None if cell is None else cell.encode(errors="replace") for cell in cells]), {}
-    return from_texts([b"{}" if cell.__class__ is dict and not cell else dump(cell) for cell in cells]), {b"encoding": _JSON}
+    return from_texts([b"{}" if cell.__class__ is dict and not cell else dump(cell) for cell in cells]), {
+        b"encoding": _JSON
+    }
 
 
 def to_objects(array: pa.Array, field: pa.Field) -> Array:

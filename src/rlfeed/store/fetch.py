@@ -110,4 +110,6 @@ class Fetcher:
             arrow.write_table(stream, pa.Table.from_batches([batch]))
 
     def _missing(self, file: FileEntry) -> StoreError:
-        return StoreError("is missing. The store was copied in part, or `rlfeed gc` removed this version.", self.name(file))
+        return StoreError(
+            "is missing. The store was copied in part, or `rlfeed gc` removed this version.", self.name(file)
+        )

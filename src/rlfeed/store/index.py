@@ -141,5 +141,9 @@ def codes(texts: pa.Array) -> Array:
     indices = texts.dictionary_encode(null_encoding="encode").indices
     numbers: Array = arrow.to_numpy(indices, np.dtype(np.int32), (len(texts),)) + 1
     if texts.null_count:
-        numbers[~np.unpackbits(np.frombuffer(texts.is_valid().buffers()[1], np.uint8), count=len(texts), bitorder="little").view(bool)] = 0
+        numbers[
+            ~np.unpackbits(
+                np.frombuffer(texts.is_valid().buffers()[1], np.uint8), count=len(texts), bitorder="little"
+            ).view(bool)
+        ] = 0
     return numbers

@@ -137,7 +137,9 @@ def _to_table(piece: Piece) -> pa.Table:
         add(
             ("new_obs", *key[1:]),
             values.reshape(-1),
-            lambda flat, b=bounds: pa.Array.from_buffers(pa.list_(flat.type), len(stored), [validity, b], children=[flat]),  # type: ignore[misc]
+            lambda flat, b=bounds: pa.Array.from_buffers(
+                pa.list_(flat.type), len(stored), [validity, b], children=[flat]
+            ),  # type: ignore[misc]
         )
     add(RECORD, piece.records)
     return pa.Table.from_batches([pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))])
@@ -208,6 +210,6 @@ def _on_disk(values: Array, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Arr
     if copy.nbytes < 2**20:
         return copy
     with tempfile.NamedTemporaryFile(prefix="rlfeed-") as file:
-        file.write(copy.reshape(-1).view(np.uint8))
+        file.write(copy.reshape(-1).view(np.uint8).data)
         file.flush()
         return np.frombuffer(arrow.map_file(file.name), dtype).reshape(shape)

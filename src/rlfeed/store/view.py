@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +53,7 @@ class View:
 
     def shards(self, count: int) -> list[View]:
         bounds = partition.boundaries(self.lengths, count)
-        return [self.steps(start, stop) for start, stop in zip(bounds, bounds[1:], strict=False)]
+        return [self.steps(start, stop) for start, stop in itertools.pairwise(bounds)]
 
     def with_successors(self) -> View:
         """Without the last steps that have no successor."""
@@ -124,7 +125,7 @@ class View:
         return ["obs", "actions", *rewards, *new_obs, "terminateds", "truncateds"]
 
     def all_columns(self, complete: bool | None = None) -> list[str]:
-        """The columns that go with every step. `complete` says whether each has a successor, as the view's do or don't."""
+        """The columns that go with every step. `complete` says whether each has a successor. None asks the view."""
         names = list(dict.fromkeys([*self.default_columns, "eps_id", "t", *(str(key[0]) for key in self.schema)]))
         if "new_obs" not in names or (self.has_successor.all() if complete is None else complete):
             return names
@@ -185,16 +186,24 @@ class View:
     def bounds(self, key: Key) -> tuple[Array, Array]:
         """The least and greatest values of a leaf: those that the source recorded, or else its type's."""
         dtype, shape = self.schema[key]
-        widest = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        widest = (
+            (-np.inf, np.inf)
+            if dtype.kind == "f"
+            else (0, 1)
+            if dtype.kind == "b"
+            else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        )
         recorded = self.store.manifest.action_bounds.get(label(key), ([], []))
         low, high = (
-            np.array([limit if v is None else v for v in values]).reshape(shape) if values and len(values) == np.prod(shape) else np.full(shape, limit)
+            np.array([limit if v is None else v for v in values]).reshape(shape)
+            if values and len(values) == np.prod(shape)
+            else np.full(shape, limit)
             for values, limit in zip(recorded, widest, strict=True)
         )
         return low, high
 
     def seams(self) -> tuple[Array, Array, Array]:
-        """Where one run of an episode meets the next: the earlier run, the episode's position, and that run's last t."""
+        """Where two runs of an episode meet: the earlier run, the episode's position, and that run's last t."""
         counts = self.store.episodes["runs"][self.numbers]
         own = self.store.episodes.runs_of(self.numbers)
         position, ends = np.repeat(np.arange(len(self)), counts), offsets(self.store.runs["length"][own])

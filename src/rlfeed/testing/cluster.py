@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, TypeVar
 
-from rlfeed.cluster.connection import BOOTSTRAP_FILE, environment, start_local
+from rlfeed.cluster.connection import environment, stand_in_home, start_local
 from rlfeed.config import cache_folder
 from rlfeed.episodes import Episodes, load
 from rlfeed.sources.relay import current_node
@@ -25,10 +23,8 @@ _SETTINGS = {
 @contextmanager
 def loopback() -> Iterator[None]:
     """Inside, Ray and the AWS clients talk to this machine only. HOME is a temporary folder."""
-    with tempfile.TemporaryDirectory() as home:
-        Path(home, BOOTSTRAP_FILE).write_text("{}\n")
-        with environment(**_SETTINGS, HOME=home, RLFEED_CACHE_DIR=str(cache_folder())):
-            yield
+    with environment(**_SETTINGS, HOME=stand_in_home(), RLFEED_CACHE_DIR=str(cache_folder())):
+        yield
 
 
 @contextmanager

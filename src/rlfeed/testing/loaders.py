@@ -47,7 +47,10 @@ def _problems(episodes: Episodes, source: Any, shards: int, settings: dict[str, 
         parallel = settings | {"parallelism": shards + 1, "cache_dir": f"{settings['cache_dir']}/parallel"}
         difference = _difference(load(source, **parallel), episodes)
     if difference:
-        yield "complete", f"read in parts, it differs in {difference}. Each split must read its own share, and all of it."
+        yield (
+            "complete",
+            f"read in parts, it differs in {difference}. Each split must read its own share, and all of it.",
+        )
 
 
 def _difference(found: Any, expected: Episodes) -> str | None:

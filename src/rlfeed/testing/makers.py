@@ -58,7 +58,7 @@ def to_steps(episodes: Sequence[Mapping[str, Any]]) -> Episode:
 
 
 def assert_same_episodes(found: Iterable[Mapping[str, Any]], expected: Iterable[Mapping[str, Any]]) -> None:
-    """Raises AssertionError unless `found` has the episodes of `expected`, in order, with equal values in its columns."""
+    """Raises AssertionError unless `found` has the episodes of `expected`, in order, equal in the latter's columns."""
     found, expected = list(found), list(expected)
     if len(found) != len(expected):
         raise AssertionError(f"{len(found)} episodes instead of {len(expected)}")

@@ -32,7 +32,7 @@ class EpisodeDataModule(lightning.LightningDataModule):
         self,
         source: Any,
         batch_size: int = 256,
-        sample: Sample = Transitions(),  # noqa: B008 (it is frozen)
+        sample: Sample = Transitions(),
         *,
         validation: float = 0.1,
         seed: int | None = None,
@@ -68,7 +68,9 @@ class EpisodeDataModule(lightning.LightningDataModule):
 
     def val_dataloader(self) -> _Validation | list[Any]:
         episodes = self.parts[1]
-        return [] if episodes is None else _Validation(self._feed(episodes, shuffle=False, weights=None, drop_last=False))
+        return (
+            [] if episodes is None else _Validation(self._feed(episodes, shuffle=False, weights=None, drop_last=False))
+        )
 
     def state_dict(self) -> dict[str, Any]:
         return {"seed": self.seed, "feed": self._training.state_dict() if self._training else self._state}
@@ -79,7 +81,9 @@ class EpisodeDataModule(lightning.LightningDataModule):
 
     def _feed(self, episodes: Episodes, **fixed: Any) -> Feed:
         place = {"rank": self.trainer.global_rank, "world_size": self.trainer.world_size} if self.trainer else {}
-        options = self._options | place | fixed | {"seed": self.seed, "normalize": self.stats, "epochs": 1}
+        options: dict[str, Any] = (
+            self._options | place | fixed | {"seed": self.seed, "normalize": self.stats, "epochs": 1}
+        )
         return episodes.batches(self.batch_size, self._sample, **options)
 
 
@@ -96,7 +100,7 @@ class _Validation:
 
 
 class _Training:
-    """One unbroken stream of batches. An epoch that the Trainer cuts short is taken up by the next, so no step is lost."""
+    """One unbroken stream of batches: an epoch that the Trainer cuts short is taken up by the next."""
 
     def __init__(self, feed: Feed) -> None:
         self.feed = feed

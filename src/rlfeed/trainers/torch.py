@@ -27,7 +27,7 @@ class BatchDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         self,
         source: Any,
         batch_size: int,
-        sample: Sample = Transitions(),  # noqa: B008 (it is frozen)
+        sample: Sample = Transitions(),
         *,
         seed: int | None = None,
         device: torch.device | str | None = None,
@@ -37,7 +37,9 @@ class BatchDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             options["rank"], options["world_size"] = _place_in_group()
             seed = _shared_seed(options["world_size"]) if seed is None else seed
         episodes = source if isinstance(source, Mixture) else load(source)
-        self.feed: Feed = episodes.batches(batch_size, sample, seed=torch.initial_seed() if seed is None else seed, **options)
+        self.feed: Feed = episodes.batches(
+            batch_size, sample, seed=torch.initial_seed() if seed is None else seed, **options
+        )
         self.feed.schedule = replace(self.feed.schedule, repeat_to_fill=True)  # an idle rank would hang the others
         self.device = None if device is None else torch.device(device)
         # Workers are copies, so the epoch that each has reached is kept where all of them can see it.

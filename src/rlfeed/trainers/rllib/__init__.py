@@ -4,7 +4,7 @@ from rlfeed.errors import require
 
 require("ray.rllib", "rllib")
 
-from rlfeed.trainers.rllib.old_stack import FeedReader  # noqa: E402
-from rlfeed.trainers.rllib.setup import with_data  # noqa: E402
+from rlfeed.trainers.rllib.old_stack import FeedReader
+from rlfeed.trainers.rllib.setup import with_data
 
 __all__ = ["FeedReader", "with_data"]

@@ -10,11 +10,12 @@ from gymnasium import spaces
 from ray.rllib.algorithms.cql import CQLConfig
 from ray.rllib.algorithms.iql import IQLConfig
 from ray.rllib.core import DEFAULT_MODULE_ID
-from ray.rllib.utils.spaces.space_utils import clip_action, get_base_struct_from_space, normalize_action
+from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 from rlfeed.batch import Array, map_leaves
 from rlfeed.episodes import Episodes
 from rlfeed.errors import ConfigError
+from rlfeed.rllib_batches import scaled_actions
 from rlfeed.sampling.kinds import Transitions, Windows
 from rlfeed.trainers.rllib.connectors import ConnectorRun, custom_pipeline
 from rlfeed.trainers.rllib.source import KEY
@@ -79,24 +80,26 @@ class LearnerBatches:
         tensors: dict[str, Any] = to_tensors(batch, self._device)
         if self._is_recurrent:
             initial = self._module.get_initial_state()
-            tensors["state_in"] = map_leaves(lambda state: state.to(self._device).expand(leading[0], *state.shape), initial)
+            tensors["state_in"] = map_leaves(
+                lambda state: state.to(self._device).expand(leading[0], *state.shape), initial
+            )
             tensors["next_state_in"] = tensors["state_in"]
         return tensors
 
     def _scaled(self, actions: Any, leading: tuple[int, ...]) -> Any:
-        """Into the policy's range: the inverse of what an env runner does to its outputs."""
-        config, actions = self._config, _as_space(actions, self._actions, leading)
-        if config.actions_in_input_normalized:
-            return actions
-        if config.clip_actions:
-            actions = clip_action(actions, self._actions)
-        return normalize_action(actions, self._actions) if config.normalize_actions else actions
+        return scaled_actions(_as_space(actions, self._actions, leading), self._actions, self._config)
 
 
 def _as_space(values: Any, struct: Any, leading: tuple[int, ...]) -> Any:
     def convert(leaf: Array, space: spaces.Space[Any]) -> Array:
         is_choice = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-        dtype = np.int64 if is_choice else np.uint8 if leaf.dtype == np.uint8 == space.dtype and len(space.shape or ()) > 1 else np.float32
+        dtype = (
+            np.int64
+            if is_choice
+            else np.uint8
+            if leaf.dtype == np.uint8 == space.dtype and len(space.shape or ()) > 1
+            else np.float32
+        )
         return leaf.reshape(leading + (space.shape or ())).astype(dtype, copy=False)
 
     return map_leaves(convert, values, struct)

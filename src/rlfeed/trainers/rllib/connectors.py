@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -38,7 +39,9 @@ def custom_pipeline(config: Any, device: Any) -> Any:
 class ConnectorRun:
     """Each sample becomes an episode chunk, with the lookback that the config asks for."""
 
-    def __init__(self, pipeline: Any, episodes: Episodes, learner: Any, scale: Callable[[Any, tuple[int, ...]], Any]) -> None:
+    def __init__(
+        self, pipeline: Any, episodes: Episodes, learner: Any, scale: Callable[[Any, tuple[int, ...]], Any]
+    ) -> None:
         view = episodes.view
         self._pipeline, self._module, self._scale = pipeline, learner.module, scale
         self._lookback, self._columns = learner.config.episode_lookback_horizon, Columns(view)
@@ -47,10 +50,15 @@ class ConnectorRun:
         self._by_number, self._numbers = np.argsort(view.numbers), np.sort(view.numbers)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
-        output = self._pipeline(rl_module=self._module, batch={}, episodes=self._chunks(batch), shared_data={}, metrics=None)
+        output = self._pipeline(
+            rl_module=self._module, batch={}, episodes=self._chunks(batch), shared_data={}, metrics=None
+        )
         columns: dict[str, Any] = output[DEFAULT_MODULE_ID]
         if "value_targets" in batch:
-            given, made = batch["rewards"].sum(axis=tuple(range(1, batch["rewards"].ndim))), columns["rewards"].cpu().numpy()
+            given, made = (
+                batch["rewards"].sum(axis=tuple(range(1, batch["rewards"].ndim))),
+                columns["rewards"].cpu().numpy(),
+            )
             if not np.allclose(given, made.reshape(len(given), -1).sum(axis=1), rtol=1e-4, atol=1e-5):
                 raise ConfigError(
                     "A learner connector changes the rewards, so MARWIL's returns would not be their sum. "
@@ -59,7 +67,9 @@ class ConnectorRun:
         return columns
 
     def _chunks(self, batch: dict[str, Any]) -> list[SingleAgentEpisode]:
-        names = [name for name in ("eps_id", "t", "mask", "terminateds", "truncateds", "value_targets") if name in batch]
+        names = [
+            name for name in ("eps_id", "t", "mask", "terminateds", "truncateds", "value_targets") if name in batch
+        ]
         samples = {name: batch[name].reshape(len(batch[name]), -1) for name in names}
         lengths = samples["mask"].sum(axis=1) if "mask" in samples else np.ones(len(samples["t"]), int)
         t, back = samples["t"][:, 0], np.minimum(samples["t"][:, 0], self._lookback)
@@ -69,11 +79,13 @@ class ConnectorRun:
         steps["actions"] = self._scale(steps["actions"], (bounds[-1],))
         steps["rewards"] = steps.get("rewards", np.zeros(bounds[-1])).astype(np.float32)
         chunks = []
-        for row, (start, stop) in enumerate(zip(bounds, bounds[1:], strict=False)):
+        for row, (start, stop) in enumerate(itertools.pairwise(bounds)):
             own, lookback = slice_rows(steps, slice(start, stop)), int(back[row])
             extras = {}
             if "value_targets" in samples:
-                extras["value_targets"] = [np.float32(0)] * lookback + list(samples["value_targets"][row, : lengths[row]])
+                extras["value_targets"] = [np.float32(0)] * lookback + list(
+                    samples["value_targets"][row, : lengths[row]]
+                )
             chunk = SingleAgentEpisode(
                 observations=[*unbatch(own["obs"]), *unbatch(slice_rows(own["new_obs"], slice(-1, None)))],
                 actions=list(unbatch(own["actions"])),

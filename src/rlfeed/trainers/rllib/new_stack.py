@@ -23,13 +23,17 @@ from rlfeed.trainers.rllib.spaces import check_fit
 
 def check_settings(config: Any, episodes: Episodes) -> None:
     if not isinstance(config, MARWILConfig | CQLConfig):
-        raise ConfigError(f"On the new API stack, BC, MARWIL, CQL and IQL train offline, and {type(config).__name__} doesn't.")
+        raise ConfigError(
+            f"On the new API stack, BC, MARWIL, CQL and IQL train offline, and {type(config).__name__} doesn't."
+        )
     if not issubclass(config.learner_class, FedLearner):
         raise ConfigError("The learner class was chosen after `with_data`. Call `with_data` last.")
     if len(episodes.policies) > 1 or config.is_multi_agent:
         raise ConfigError("The new API stack trains one policy offline. Choose one with `policy=`.")
     if "new_obs" in needed_columns(config) and getattr(config, "n_step", 1) != 1:
-        raise ConfigError(f"`n_step={config.n_step}` would train on wrong targets: the loss discounts by gamma once. Use 1.")
+        raise ConfigError(
+            f"`n_step={config.n_step}` would train on wrong targets: the loss discounts by gamma once. Use 1."
+        )
     if "new_obs" in needed_columns(config) and not isinstance(config.action_space, Box):
         raise ConfigError(f"RLlib's CQL and IQL take continuous actions only, not {config.action_space}.")
     if config.offline_evaluation_interval and not config.evaluation_config:
@@ -43,7 +47,8 @@ def check_settings(config: Any, episodes: Episodes) -> None:
 class FeedData(OfflineData):  # type: ignore[misc]
     def __init__(self, config: Any) -> None:
         # The base class would start a Ray Data pipeline.
-        self.config, self.iter_batches_kwargs = config, {}
+        self.config = config
+        self.iter_batches_kwargs: dict[str, Any] = {}
         self.learner_handles: list[Any] = []
         self._episodes = config.input_config[KEY].load()
         check_settings(config, self._episodes)

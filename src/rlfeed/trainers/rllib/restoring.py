@@ -65,7 +65,9 @@ def _keeping_places(algorithm: Any, step: Callable[[], Any]) -> Callable[[], Any
 
 
 def _feeds(worker: Any) -> dict[str, Any]:
-    return {f"{_COUNTER}:{worker.worker_index}:{policy}": feed for policy, feed in worker.input_reader.child.feeds.items()}
+    return {
+        f"{_COUNTER}:{worker.worker_index}:{policy}": feed for policy, feed in worker.input_reader.child.feeds.items()
+    }
 
 
 def _places(worker: Any) -> dict[str, int]:

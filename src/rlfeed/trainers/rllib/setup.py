@@ -25,7 +25,11 @@ def with_data(config: C, source: Any, *, weights: Any = None, shuffle: Any = Tru
     episodes = data.load()
     if fed.enable_rl_module_and_learner:
         fill_in_spaces(fed, episodes)
-        fed.offline_data(input_=KEY, offline_data_class=FeedData, dataset_num_iters_per_learner=fed.dataset_num_iters_per_learner or 1)
+        fed.offline_data(
+            input_=KEY,
+            offline_data_class=FeedData,
+            dataset_num_iters_per_learner=fed.dataset_num_iters_per_learner or 1,
+        )
         fed.learners(learner_class=_mixed(FedLearner, fed.learner_class))
         check_settings(fed, episodes)
     else:

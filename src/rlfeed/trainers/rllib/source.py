@@ -16,7 +16,9 @@ class DataSource:
     """Names the data without holding it, so that a trial or a restored checkpoint loads it anew."""
 
     def __init__(self, source: Any, settings: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> None:
-        self._source = load(source, **settings) if isinstance(source, Episodes) else make_config(source, **settings).anchored()
+        self._source = (
+            load(source, **settings) if isinstance(source, Episodes) else make_config(source, **settings).anchored()
+        )
         self.options = dict(options or {})
         self._drawn_seed = secrets.randbits(31)
 

@@ -41,12 +41,16 @@ def check_fit(episodes: Episodes, name: str, space: spaces.Space[Any], allow_fla
         return
     # Some recorders write one number as a list of one.
     if {key: () if key in choices and shape == (1,) else shape for key, shape in ours.items()} != theirs:
-        raise DataError(f"The data's {name!r} has shape {_shapes(ours)}, but the space {space} has shape {_shapes(theirs)}.")
+        raise DataError(
+            f"The data's {name!r} has shape {_shapes(ours)}, but the space {space} has shape {_shapes(theirs)}."
+        )
     for key in choices:
         stats, choice = episodes.stats([name]).leaves[name, *key], members[key]
         if stats.min.min() < choice.start or stats.max.max() >= choice.start + choice.n:
             span = f"{stats.min.min():g} to {stats.max.max():g}"
-            raise DataError(f"The data's {label((name, *key))!r} runs from {span}, which doesn't fit the space {choice}.")
+            raise DataError(
+                f"The data's {label((name, *key))!r} runs from {span}, which doesn't fit the space {choice}."
+            )
 
 
 def _shapes(shapes: dict[Key, Any]) -> str:
