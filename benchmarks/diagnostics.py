@@ -62,5 +62,6 @@ def run(folder):
     ]
     missed = [kind for kind, found in results if kind not in found]
     alarms = [other for kind, found in results for other in found - {kind}]
-    summary = f"{len(results) - len(missed)} found, {len(missed)} missed ({', '.join(set(missed)) or 'none'}), {len(alarms)} false alarms"
+    summary = f"{len(results) - len(missed)} found, {len(missed)} missed {set(missed) or ''}, "
+    summary += f"{len(alarms)} false alarms {set(alarms) or ''}"
     yield note(f"`check` on {len(results)} planted defects", summary)

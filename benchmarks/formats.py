@@ -50,6 +50,10 @@ def run(folder):
     for name in ("d4rl", "d3rlpy_v2", "robomimic"):
         path = getattr(writers, name)(made, place(name))
         yield compare(f"{name}, 1M steps", cold_load(path), "h5py", seconds(lambda path=path: read_hdf5(path)), 0.5)
+    with h5py.File(folder / "d4rl/data.hdf5") as plain, h5py.File(path := folder / "gzip.hdf5", "w") as packed:
+        for name in set(plain) - {"metadata"}:
+            packed.create_dataset(name, data=plain[name], compression="gzip")
+    yield compare("d4rl with gzip, as published", cold_load(path), "h5py", seconds(lambda: read_hdf5(path)), 0.5)
     for name in ("imitation", "ogbench", "exorl"):
         path = getattr(writers, name)(made, place(name))
         yield compare(f"{name}, 1M steps", cold_load(path), "NumPy", seconds(lambda path=path: read_npz(path)), 0.5)

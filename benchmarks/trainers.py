@@ -17,7 +17,7 @@ BATCH = 1024
 SPACES = {"observation_space": gym.spaces.Box(-9, 9, (17,)), "action_space": gym.spaces.Box(-9, 9, (6,))}
 
 
-def timed(config, seconds=12):
+def timed(config, seconds=8):
     """Seconds from the built algorithm to its first result, then steps a second, and the algorithm."""
     algorithm = config.build_algo()
     start = time.perf_counter()
@@ -38,16 +38,16 @@ def speed(folder):
         config = base.copy().offline_data(dataset_num_iters_per_learner=updates)
         with local_ray(2, log_to_driver=False):
             *ours[updates], algorithm = timed(with_data(config, path))
-            share = algorithm.learner_group._learner._batches.seconds / 12
+            share = algorithm.learner_group._learner._batches.seconds / 8
     ray.data.DataContext.get_current().enable_progress_bars = False
-    for name, updates, options in (("streaming", 1, {}), ("materialised", 20, {"materialize_mapped_data": True})):
+    for name, updates, window in (("streaming", 1, 45), ("materialised", 1, 8), ("materialised", 20, 8)):
+        options = {"dataset_num_iters_per_learner": updates, "materialize_mapped_data": name == "materialised"}
         with local_ray(6, log_to_driver=False):
-            stock[name] = timed(
-                base.copy().offline_data(input_=[path], dataset_num_iters_per_learner=updates, **options)
-            )
-    yield compare("BC, 20 updates an iteration", ours[20][1], "materialised", stock["materialised"][1], 2, "steps/s")
-    yield compare("BC, 1 update an iteration", ours[1][1], "streaming", stock["streaming"][1], 25, "steps/s")
-    yield compare("First update after the build", ours[1][0], "streaming", stock["streaming"][0], 10)
+            # Streaming needs a window of several epochs: it serves a burst, and then waits.
+            stock[name, updates] = timed(base.copy().offline_data(input_=[path], **options), window)
+        work, bar = f"BC, {updates} updates an iteration", 25 if name == "streaming" else 2
+        yield compare(work, ours[updates][1], name, stock[name, updates][1], bar, "steps/s")
+    yield compare("First update after the build", ours[1][0], "streaming", stock["streaming", 1][0], 10)
     yield note("The learner's time spent on data", f"{share:.1%}", "under 5%", share < 0.05)
 
 

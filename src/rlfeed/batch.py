@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import repeat
+from operator import itemgetter
 from typing import Any, TypeVar
 
-import numpy as np
 import numpy.typing as npt
 
 Array = npt.NDArray[Any]
@@ -75,10 +75,13 @@ def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def slice_rows(tree: Any, rows: slice) -> Any:
-    """`map_leaves` for the one use that is made for every small batch."""
-    if type(tree) is dict:
-        return {k: v[rows] if type(v) is np.ndarray else slice_rows(v, rows) for k, v in tree.items()}
-    return tuple(slice_rows(member, rows) for member in tree) if type(tree) is tuple else tree[rows]
+    return map_leaves(itemgetter(rows), tree)
+
+
+def split_rows(tree: Any, bounds: Sequence[int]) -> Iterator[Any]:
+    """The rows between each two `bounds`, as views."""
+    slices = list(map(slice, bounds, bounds[1:]))
+    return unbatch(type(tree)(map_leaves(lambda leaf: map(leaf.__getitem__, slices), tree)))
 
 
 def unbatch(tree: Any) -> Iterator[Any]:

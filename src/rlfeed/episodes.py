@@ -290,7 +290,7 @@ def mix(
     """
     names = np.array(list(sources), object) if isinstance(sources, Mapping) else np.arange(len(sources))
     if isinstance(weights, Mapping):
-        weights = [weights.get(name, math.nan) for name in names.tolist()]
+        weights = [weights.get(str(name), math.nan) for name in names]
     shares = np.ones(len(names)) if weights is None else np.array(weights, float)
     if shares.shape != names.shape or not (np.isfinite(shares).all() and shares.any() and shares.min() >= 0):
         raise ConfigError(f"{len(names)} sources need as many weights, none negative and not all zero, not {weights}.")

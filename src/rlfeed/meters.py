@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from itertools import islice
+from typing import Generic, TypeVar
 
 In = TypeVar("In")
 Out = TypeVar("Out")
 Progress = Callable[[int, int], None]
 """Called with the bytes done and the bytes in all."""
 _KEPT_SAMPLES = 4096
-_SAMPLE_SECONDS = 0.01
+_SAMPLE_SECONDS = 0.025
 
 
 @dataclass
@@ -75,32 +77,42 @@ class Ahead(Generic[In, Out]):
     """Iterates over `function(item)` in order, with up to `capacity` results made ahead in threads."""
 
     def __init__(self, function: Callable[[In], Out], items: Iterable[In], workers: int, capacity: int) -> None:
-        self._function, self._items, self._capacity = function, iter(items), capacity
-        self._pool = ThreadPoolExecutor(workers, thread_name_prefix="rlfeed")
-        self._queue: deque[Future[Out]] = deque()
-        self._fill()
+        self._function, self._items, self._workers, self._capacity = function, iter(items), workers, capacity
+        self._start([])
 
     def __iter__(self) -> Ahead[In, Out]:
         return self
 
     def __next__(self) -> Out:
+        self._survive_fork()
         if not self._queue:
             self.close()
             raise StopIteration
-        result = self._queue[0].result()
+        result = self._queue[0][1].result()
         self._queue.popleft()
         self._fill()
         return result
 
     def size(self) -> int:
         """Results that are ready. A queue with nothing left to make counts as full."""
-        ready = [future.done() for future in self._queue.copy()]
+        self._survive_fork()
+        ready = [future.done() for _, future in self._queue.copy()]
         return self._capacity if all(ready) else ready.index(False)
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        if self._process == os.getpid():
+            self._pool.shutdown(wait=False, cancel_futures=True)
+
+    def _start(self, items: list[In]) -> None:
+        self._process, self._pool = os.getpid(), ThreadPoolExecutor(self._workers, thread_name_prefix="rlfeed")
+        self._queue = deque((item, self._pool.submit(self._function, item)) for item in items)
+        self._fill()
+
+    def _survive_fork(self) -> None:
+        """A forked child has none of its parent's threads."""
+        if self._process != os.getpid():
+            self._start([item for item, _ in self._queue])
 
     def _fill(self) -> None:
-        end: Any = object()
-        while len(self._queue) < self._capacity and (item := next(self._items, end)) is not end:
-            self._queue.append(self._pool.submit(self._function, item))
+        for item in islice(self._items, self._capacity - len(self._queue)):
+            self._queue.append((item, self._pool.submit(self._function, item)))

@@ -8,7 +8,7 @@ import rlfeed
 from rlfeed.formats.json_lines import Json
 from rlfeed.profiles import Profile, Queue, Stage
 from rlfeed.sampling.sampler import Sampler
-from rlfeed.store.segments import SegmentWriter
+from rlfeed.store import segments
 from rlfeed.testing import make_episodes
 from tests.support import of, s3, writers
 
@@ -23,7 +23,7 @@ def test_a_slow_stage_of_ingest(stage, bucket, tmp_path, monkeypatch):
     data = writers.sample_batches(make_episodes([5]), tmp_path / "a.json").read_bytes()
     bucket.fs.pipe({f"{bucket.url}/{number}.json": data for number in range(24)})
     if stage != "fetch":
-        slow(monkeypatch, *{"decode": (Json, "read", 0.15), "write": (SegmentWriter, "_write", 4)}[stage])
+        slow(monkeypatch, *{"decode": (Json, "read", 0.15), "write": (segments, "_to_table", 4)}[stage])
     with s3.Proxy(
         bucket.endpoint, lambda _, path: 1.0 if stage == "fetch" and path.endswith(".json") else None
     ) as proxy:

@@ -19,8 +19,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlfeed
+from rlfeed import arrow
 from rlfeed.ingest.draft import Draft
-from rlfeed.store import arrow
 from rlfeed.testing import assert_same_episodes, make_episodes, strategies, to_steps
 from tests.support import LONG, lengths, line, observed, python, s3, write_lines, writers
 

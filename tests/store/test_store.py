@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import rlfeed
-from rlfeed.store import arrow
+from rlfeed import arrow
 from rlfeed.store.cache import items, prune
 from rlfeed.store.manifest import digest
 from rlfeed.testing import assert_same_episodes, make_episodes

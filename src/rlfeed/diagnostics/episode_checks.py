@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 import xxhash
 
+from rlfeed import arrow
 from rlfeed.batch import Array, flatten
 from rlfeed.diagnostics.findings import Finding, by_selection, found
 from rlfeed.ingest.runs import hash_rows
 from rlfeed.ingest.stitch import is_counter
 from rlfeed.sampling.columns import Columns, Leaves
-from rlfeed.store import arrow
 from rlfeed.store.index import FOREIGN_SUCCESSOR, TERMINATED, TRUNCATED, changes, codes
 from rlfeed.store.view import View
 

@@ -73,29 +73,35 @@ class _Leaf:
         largest = np.finfo(self._dtype).max
         scales = [np.nan_to_num(low) - far, np.nan_to_num(high) + far, 1 / np.where(changes > 0, changes, np.inf)]
         self._scales = np.clip(scales, -largest, largest).astype(self._dtype)
-        self.extremes = np.array([[np.inf], [-np.inf]], self._dtype).repeat(len(low), axis=1)
+        self._tiled_scales = np.tile(self._scales, -(-512 // len(low)))
+        self._extremes = np.array([[np.inf], [-np.inf]], self._dtype).repeat(self._tiled_scales.shape[1], axis=1)
         self.outliers, self.not_finite, self.outside = _Tally(view), _Tally(view), _Tally(view)
 
     def add(self, chunk: Array, start: int) -> Array | int:
         """Returns each step's jump."""
         values = _flat(chunk)
         if self._is_image and self._bounds is None:  # bytes are finite, and none is far from the others
-            self.extremes = np.array(
-                [np.minimum(self.extremes[0], values.min(0)), np.maximum(self.extremes[1], values.max(0))]
-            )
+            least, most = self._extremes[:, : values.shape[1]]
+            np.minimum(least, values.min(axis=0), out=least)
+            np.maximum(most, values.max(axis=0), out=most)
             return 0
-        values = values.astype(self._dtype, copy=False)
-        faults, jumps = np.empty(len(values), np.uint8), np.empty(len(values), np.int32)
-        kernels.screen(values, self._scales, self.extremes, faults, jumps)
-        jumps[0] = 100 * self.moving  # the step before is in the last chunk, so look again
-        if faults.any():
-            self.outliers.add(start + np.flatnonzero(faults == 1))
-            self.not_finite.add(start + np.flatnonzero(faults == 2))
+        values, scores = values.astype(self._dtype, copy=False), np.empty(len(values), np.int64)
+        kernels.screen(values.reshape(-1), values.shape[1], self._tiled_scales, self._extremes, scores)
+        if len(unusual := np.flatnonzero(scores >= kernels.UNUSUAL)):
+            finite = np.isfinite(values[unusual]).all(axis=1)
+            self.outliers.add(start + unusual[finite])
+            self.not_finite.add(start + unusual[~finite])
+            scores[unusual] = 0
+        scores[0] = 100 * self.moving  # the step before is in the last chunk, so look again
         if self._bounds and ((self.extremes[0] < self._bounds[0]) | (self.extremes[1] > self._bounds[1])).any():
-            self.outside.add(
-                start + np.flatnonzero(((values < self._bounds[0]) | (values > self._bounds[1])).any(axis=1))
-            )
-        return jumps
+            outside = (values < self._bounds[0]) | (values > self._bounds[1])
+            self.outside.add(start + np.flatnonzero(outside.any(axis=1)))
+        return scores
+
+    @property
+    def extremes(self) -> tuple[Array, Array]:
+        least, most = self._extremes.reshape(2, -1, self._scales.shape[1])
+        return least.min(axis=0), most.max(axis=0)
 
     def squared_changes(self, steps: Array) -> Array:
         """[n, k, ...] consecutive values -> [n, k - 1], in usual changes."""
@@ -139,7 +145,7 @@ def step_findings(columns: Columns, drawn: Leaves, action_bounds: tuple[Any, Any
     ]
     leaves = [_Leaf(view, key, drawn, _bounds(view, key, action_bounds)) for key in keys]
     threshold, jumps, start = _JUMP**2 * max(1, sum(leaf.moving for leaf in leaves)), _Tally(view), 0
-    for chunk in columns.scan(list(dict.fromkeys(str(key[0]) for key in keys)), 2**21) if keys else ():
+    for chunk in columns.scan(list(dict.fromkeys(str(key[0]) for key in keys)), 2**22) if keys else ():
         scores = sum(leaf.add(chunk[leaf.key], start) for leaf in leaves)
         jumps.add(_confirmed_jumps(columns, leaves, start + np.flatnonzero(np.asarray(scores) > threshold), threshold))
         start += len(chunk[keys[0]])

@@ -14,11 +14,11 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rlfeed import arrow
 from rlfeed.batch import nest, slice_rows, unbatch
 from rlfeed.export.base import Target
 from rlfeed.formats.pickles import pack
 from rlfeed.sampling.columns import Columns
-from rlfeed.store import arrow
 from rlfeed.store.index import changes
 from rlfeed.store.view import View
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
+from rlfeed import arrow
 from rlfeed.batch import Array
 from rlfeed.config import CsvOptions
 from rlfeed.dtypes import narrowed
@@ -27,7 +29,7 @@ from rlfeed.sources.files import HEAD_BYTES, SourceFile
 from rlfeed.sources.lines import line_blocks
 
 _FLAG_WORDS = {"true": True, "false": False, "yes": True, "no": False, "y": True, "n": False, "t": True, "f": False}
-_NULL_WORDS = ["", "null", "none", "na", "n/a", "#n/a"]
+_NULL_WORDS = arrow.from_texts([b"", b"null", b"none", b"na", b"n/a", b"#n/a"])
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "nan": "NaN", "inf": "Infinity"}
 _NUMPY_SPACING = re.compile(r"(?<=[\w.\]])\s+(?=[-+\w.\[])")
 _PYTHON_SPELLING = re.compile(r"\b(True|False|None|nan|inf)\b|(?<=\d)\.(?!\d)|,\s*(?=\])")
@@ -51,10 +53,27 @@ class Csv(Format):
         dialect = find_dialect(head, len(head) < size, options)
         skip = 0 if split.part else dialect.lines_before_data
         reading.own_records += skip
+        types: dict[str, pa.DataType] = {}
         for block in _blocks(split, dialect, options):
-            batch, numbers = _parse(block, skip, dialect, options, reading)
+            table, numbers = _parse(block, skip, types, dialect, reading)
             skip = 0
-            yield from reading.isolate(numbers, lambda s, b=batch, n=numbers: [_typed(b[s], n[s], dialect, reading)])  # type: ignore[misc]
+            for fragment in reading.isolate(numbers, functools.partial(_typed, table, numbers, dialect, reading)):
+                types = _types_of(fragment, dialect, reading)
+                yield fragment
+
+
+def _types_of(fragment: Fragment, dialect: Dialect, reading: Reading) -> dict[str, pa.DataType]:
+    """The columns that held plain numbers or flags. Arrow can convert those as it parses the next block."""
+    kinds = {"f": pa.float64(), "i": pa.int64(), "b": pa.bool_()}
+    ids = find_roles(filter(None, dialect.names), reading.config).get("eps_id")
+    leaves = {
+        str(n): fragment.columns.get((name,))
+        for n, name in enumerate(dialect.names)
+        if not ids or name not in ids.names
+    }
+    return {
+        n: kinds[v.dtype.kind] for n, v in leaves.items() if v is not None and v.ndim == 1 and v.dtype.kind in kinds
+    }
 
 
 def _blocks(split: Split, dialect: Dialect, options: CsvOptions) -> Iterator[Any]:
@@ -83,8 +102,10 @@ def _blocks(split: Split, dialect: Dialect, options: CsvOptions) -> Iterator[Any
         yield held
 
 
-def _parse(block: bytes, skip: int, dialect: Dialect, options: CsvOptions, reading: Reading) -> tuple[Any, Array]:
-    """The block's rows as text cells, and each one's row number."""
+def _parse(
+    block: bytes, skip: int, types: dict[str, pa.DataType], dialect: Dialect, reading: Reading
+) -> tuple[Any, Array]:
+    """The block's rows and each one's number. Columns are text, but for those that fit their `types`."""
     names = [f"{position}" for position in range(len(dialect.names))]
     bad: list[Any] = []
 
@@ -104,11 +125,16 @@ def _parse(block: bytes, skip: int, dialect: Dialect, options: CsvOptions, readi
                 invalid_row_handler=note,
             ),
             csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
+                column_types=dict.fromkeys(names, pa.string()) | types,
+                null_values=[""],
+                strings_can_be_null=True,
+                decimal_point=dialect.decimal or ".",
             ),
         )
     except pa.ArrowInvalid as error:
-        hint = f" Save it as {options.encoding}, or set `csv_options.encoding`." if "UTF8" in str(error) else ""
+        if types:
+            return _parse(block, skip, {}, dialect, reading)
+        hint = " Save it as UTF-8, or set `csv_options.encoding`." if "UTF8" in str(error) else ""
         raise DataError(f"is not readable as CSV: {error}.{hint}") from None
     first = reading.own_records - skip
     numbers = np.arange(len(table) + len(bad)) + reading.own_records + 1
@@ -119,33 +145,35 @@ def _parse(block: bytes, skip: int, dialect: Dialect, options: CsvOptions, readi
             reading.refuse(first + row.number, cause)
     numbers = np.setdiff1d(numbers, [first + row.number for row in bad], assume_unique=True) if bad else numbers
     if all(column.null_count for column in table.columns):
-        filled = np.any([column.is_valid().to_numpy() for column in table.columns], axis=0)
-        table, numbers = table.filter(filled), numbers[filled]
+        filled = np.any([arrow.numbers(column.combine_chunks().is_valid()) for column in table.columns], axis=0)
+        table, numbers = table.take(arrow.from_numpy(np.flatnonzero(filled))), numbers[filled]
     return table.combine_chunks(), numbers
 
 
-def _typed(table: pa.Table, numbers: Array, dialect: Dialect, reading: Reading) -> Fragment:
+def _typed(table: pa.Table, numbers: Array, dialect: Dialect, reading: Reading, span: slice) -> list[Fragment]:
     named = [name for name in dialect.names if name]
     if twice := next((name for position, name in enumerate(named) if name in named[:position]), None):
         raise DataError(f"has two columns named {twice!r}")
     roles = {name: role for role, source in find_roles(named, reading.config).items() for name in source.names}
     columns = Columns(reading.config, text=True)
-    for position, (name, cells) in enumerate(zip(dialect.names, table.columns, strict=True)):
+    for position, (name, cells) in enumerate(zip(dialect.names, table[span].columns, strict=True)):
         name = name or f"column_{position + 1}"
         if name not in reading.config.exclude and cells.null_count < len(cells):
             _add_column(columns, name, cells.chunk(0), roles.get(name), dialect)
     columns.leaves = {key: narrowed(leaf) for key, leaf in columns.leaves.items()}
-    return columns.fragment(numbers)
+    return [columns.fragment(numbers[span])]
 
 
 def _add_column(columns: Columns, name: str, cells: pa.Array, role: str | None, dialect: Dialect) -> None:
+    if cells.type != pa.string():
+        return add_arrow(columns, (name,), cells)
     if columns.config.dtypes.get(name) == "object" and not str(cells.drop_null()[0]).startswith(("[", "{")):
         return columns.add((name,), cells.to_pylist())
     if (values := _numbers(cells, role, dialect.decimal)) is not None:
         return add_arrow(columns, (name,), values)
     cells = pc.utf8_trim_whitespace(cells)
     words = pc.utf8_lower(cells)
-    present = pc.if_else(pc.is_in(words, pa.array(_NULL_WORDS)), None, cells)
+    present = pc.if_else(pc.is_in(words, _NULL_WORDS), pa.nulls(len(cells), pa.string()), cells)
     if (values := _numbers(present, role, dialect.decimal)) is not None:
         return add_arrow(columns, (name,), values)
     distinct = set(pc.utf8_lower(present).drop_null().unique().to_pylist())

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rlfeed import arrow
 from rlfeed.batch import Array, Key, label
 from rlfeed.errors import DataError
 from rlfeed.formats import pickles
@@ -55,7 +56,7 @@ def _steps(batch: pa.RecordBatch, numbers: Array, reading: Reading) -> Iterator[
         rows, own = batch, numbers
         if len(policies) > 1:
             mask = pc.is_in(batch["module_id"], pa.array([policy], batch["module_id"].type))
-            rows, own = batch.filter(mask), numbers[mask.to_numpy(zero_copy_only=False)]
+            rows, own = batch.filter(mask), numbers[arrow.numbers(mask)]
         columns = Columns(reading.config)
         for field, values in zip(rows.schema, rows.columns, strict=True):
             if field.name not in reading.config.exclude and not field.name.startswith("__index_level_"):
@@ -75,7 +76,7 @@ def add_arrow(columns: Columns, key: Key, values: pa.Array, field: pa.Field | No
     if values.null_count == len(values):
         return
     if values.null_count and not columns.is_opaque(key):
-        with columns.rows(values.is_valid().to_numpy(zero_copy_only=False)):
+        with columns.rows(arrow.numbers(values.is_valid())):
             add_arrow(columns, key, values.drop_null(), _tagged(kind, extension, shape))
     elif extension == _PICKLED and not values.null_count:
         columns.add_pickled(key, values.to_pylist())
@@ -111,14 +112,14 @@ def _numbers(values: pa.Array) -> Array | None:
         values = values.cast(pa.float64())
     elif not pa.types.is_primitive(kind) or pa.types.is_null(kind) or pa.types.is_time(kind):
         return None
-    array: Array = values.to_numpy(zero_copy_only=False)
+    array = arrow.numbers(values)
     return None if array.dtype == object else array
 
 
 def _width(lists: pa.Array) -> int | None:
     if pa.types.is_fixed_size_list(lists.type):
         return int(lists.type.list_size)
-    widths = np.diff(lists.offsets.to_numpy())
+    widths = np.diff(arrow.numbers(lists.offsets))
     return int(widths[0]) if len(widths) and (widths == widths[0]).all() else None
 
 

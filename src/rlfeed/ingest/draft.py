@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rlfeed import arrow
 from rlfeed.batch import Array
 from rlfeed.config import Config
 from rlfeed.errors import ConfigError, DataError, StorageError, place, suggestion
@@ -16,7 +17,6 @@ from rlfeed.ingest import stitch
 from rlfeed.ingest.repack import without_unused
 from rlfeed.ingest.tasks import Outcome
 from rlfeed.sources.listing import natural_key
-from rlfeed.store import arrow
 from rlfeed.store.folder import Folder
 from rlfeed.store.index import EpisodeTable, Runs, changes, offsets
 from rlfeed.store.manifest import FileEntry, Layout, Manifest, SegmentEntry, Skipped, SourceEntry, manifest_name

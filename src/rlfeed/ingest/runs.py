@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from rlfeed import arrow
 from rlfeed.batch import Array, Key, label
 from rlfeed.ingest.rows import Rows
-from rlfeed.store import arrow
 from rlfeed.store.index import CLOSING, DECLARED, ENDS, TEXT_ID, Runs, changes, codes
 from rlfeed.store.segments import Piece
 

@@ -12,6 +12,7 @@ import orjson
 import pyarrow as pa
 import pydantic
 
+from rlfeed import arrow
 from rlfeed.config import Config
 from rlfeed.errors import DataError, MissingPathError
 from rlfeed.formats.base import Fragment, Reading, Split
@@ -21,7 +22,6 @@ from rlfeed.meters import Ahead, Meter, sampling
 from rlfeed.sources.files import SourceFile
 from rlfeed.sources.lines import OVERHANG_BYTES
 from rlfeed.sources.places import CONNECTIONS
-from rlfeed.store import arrow
 from rlfeed.store.folder import Folder
 from rlfeed.store.index import Runs
 from rlfeed.store.manifest import SegmentEntry, digest
@@ -130,10 +130,14 @@ def plan_tasks(files: Sequence[tuple[SourceFile, str]], workers: int, model: Tas
     groups: list[list[tuple[str, Split]]] = [[] for _ in range(count)]
     for file, name in files:
         kind = get_format(name)
-        ranges = max(4, math.ceil(task_bytes / _RANGE_BYTES)) if kind.reads_ranges else 1
-        for split in kind.plan(
-            [file], task_bytes if count == 1 and file.place.is_local else math.ceil(task_bytes / ranges)
+        split_bytes = task_bytes
+        if (
+            kind.reads_ranges
+            and (count > 1 or not file.place.is_local)
+            and file.size > min(task_bytes // 2, 2 * _RANGE_BYTES)
         ):
+            split_bytes = min(_RANGE_BYTES, math.ceil(task_bytes / 4))  # even tasks, and ranges to fetch side by side
+        for split in kind.plan([file], split_bytes):
             cost = split.size + (0 if model.config.parallelism else _FILE_COST // split.parts)
             groups[min(count - 1, (done + cost // 2) // task_bytes)].append((name, split))
             done += cost

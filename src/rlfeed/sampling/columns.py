@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from rlfeed.batch import Array, Batch, Key, nest, slice_rows
+from rlfeed.batch import Array, Batch, Key, nest, split_rows
 from rlfeed.dtypes import blanks
 from rlfeed.errors import ConfigError, suggestion
 from rlfeed.sampling import kernels
@@ -100,10 +100,11 @@ class Columns:
             stop = max(first + 1, int(np.searchsorted(view.offsets, view.offsets[first] + rows, "right")) - 1)
             own = slice(first, stop)
             columns = nest(self.stretches(every, np.arange(first, stop), view.starts[own], view.lengths[own]))
-            chosen = {complete: {name: columns[name] for name in names[complete]} for complete in names}
             bounds = (view.offsets[first : stop + 1] - view.offsets[first]).tolist()
-            for complete, start, end in zip(view.has_successor[own].tolist(), bounds, bounds[1:], strict=False):
-                yield Batch(slice_rows(chosen[complete], slice(start, end)))
+            for complete, episode in zip(
+                view.has_successor[own].tolist(), split_rows(Batch(columns), bounds), strict=True
+            ):
+                yield episode if names[complete] == every else Batch({name: episode[name] for name in names[complete]})
             first = stop
 
     def returns(self, gamma: float) -> Leaves:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import secrets
 import time
-import weakref
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -22,8 +20,8 @@ if TYPE_CHECKING:
 
 CHUNK_BYTES = 4 * 2**20
 """Small batches are gathered this much at a time, which spreads Python's cost over many."""
-_MOST_AHEAD = 4
-_WORKERS = 2
+MOST_AHEAD = 4
+WORKERS = 2
 
 
 class Feed:
@@ -40,7 +38,6 @@ class Feed:
         self._ahead: Ahead[Span, tuple[Span, Leaves]] | None = None
         self._chunks: Iterator[tuple[Span, Leaves]] | None = None
         self._go_to(0, 0)
-        _feeds.add(self)
 
     @property
     def num_left_out(self) -> int:
@@ -162,10 +159,10 @@ class Feed:
             return span, leaves
 
         spans = _spans(schedule, self.position, self._end, most)
-        meter.capacity = min(_MOST_AHEAD, self.prefetch_bytes // (most * batch_bytes))
+        meter.capacity = min(MOST_AHEAD, self.prefetch_bytes // (most * batch_bytes))
         if not meter.capacity:
             return map(gather, spans)
-        meter.workers = min(_WORKERS, meter.capacity)
+        meter.workers = min(WORKERS, meter.capacity)
         self._ahead = Ahead(gather, spans, meter.workers, meter.capacity)
         return self._ahead
 
@@ -180,15 +177,3 @@ def _batches(leaves: Leaves, span: Span) -> Iterator[Batch]:
     """Disjoint views of the chunk, made without a Python step for each."""
     columns = nest({key: leaf.reshape(span.count, span.rows, *leaf.shape[1:]) for key, leaf in leaves.items()})
     return unbatch(Batch(columns))
-
-
-_feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
-
-
-def _forget_threads() -> None:
-    """A forked child has none of its parent's threads."""
-    for feed in _feeds:
-        feed._ahead = feed._chunks = None
-
-
-os.register_at_fork(after_in_child=_forget_threads)

@@ -16,6 +16,7 @@ from rlfeed.compiled import compiled, copy, inlined, load, prefetch, scatter_row
 
 ROW_BITS = 32
 """A row's code is `slot << ROW_BITS | row`. Code 0 is a row of zeros, for padding."""
+UNUSUAL = 2**40
 _ROWS_AHEAD = 16
 _LANES = 512
 _BLOCK = 64
@@ -241,26 +242,37 @@ def unpacker(widths: tuple[int, ...], stride: int) -> Callable[[int, Array, Arra
 
 
 @compiled
-def screen(values: Array, scales: Array, extremes: Array, faults: Array, jumps: Array) -> None:
-    """One pass over values [steps, width] for `check`.
+def screen(values: Array, width: int, scales: Array, extremes: Array, scores: Array) -> None:
+    """One pass over rows of `width` values, laid end to end, for `check`.
 
-    `scales` is (least usual value, greatest usual value, 1 / usual change) a column, and `extremes` the least and
-    greatest so far. A row's fault is 1 for an unusual value and 2 for one that is not finite. Its jump is the sum
-    of its squared changes from the row before, each in usual changes and at most 10.
+    `scales` is (least usual value, greatest usual value, 1 / usual change), and `extremes` the least and greatest
+    so far. Both repeat their columns for several rows, so that the loop is long enough for vector code.
+    A row's score is the sum of its squared changes from the row before, each in usual changes and at most 10,
+    plus UNUSUAL if it has a value outside the usual ones.
     """
     low, high, weight, least, most = scales[0], scales[1], scales[2], extremes[0], extremes[1]
-    for row in range(len(values)):
-        now, before = values[row], values[max(row - 1, 0)]
-        unusual, jump = 0, np.int32(0)
-        for column in range(len(now)):
-            value = now[column]
-            unusual |= (not value >= low[column]) | (not value <= high[column])
-            least[column] = value if value < least[column] else least[column]
-            most[column] = value if value > most[column] else most[column]
-            change = abs(value - before[column]) * weight[column]
+    own, scored = np.empty(len(low), np.int32), np.uint64(0)
+    for start in range(0, len(values), len(low)):
+        now = values[start : start + len(low)]
+        before = values[start - width :] if start else np.concatenate((now[:width], now))
+        unusual = False
+        for i in range(len(now)):
+            change = abs(now[i] - before[i]) * weight[i]
             change = change if change < np.float32(10) else np.float32(10)
-            jump += np.int32(change * change)
-        faults[row], jumps[row] = unusual + (unusual and not np.isfinite(now).all()), jump
+            own[i] = np.int32(change * change)
+            unusual |= (not now[i] >= low[i]) | (not now[i] <= high[i])
+        for i in range(len(now)):
+            least[i] = now[i] if now[i] < least[i] else least[i]
+        for i in range(len(now)):
+            most[i] = now[i] if now[i] > most[i] else most[i]
+        for row in range(0, len(now), width):
+            score = 0
+            for i in range(np.uint64(row), np.uint64(row + width)):
+                score += own[i]
+            for i in range(row, row + width * unusual):
+                score |= UNUSUAL * (not low[i] <= now[i] <= high[i])
+            scores[scored] = score
+            scored += np.uint64(1)
 
 
 @compiled

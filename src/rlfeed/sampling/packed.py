@@ -11,11 +11,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from rlfeed import arrow
 from rlfeed.batch import Array
 from rlfeed.sampling import kernels
 from rlfeed.sampling.buffers import Buffers
 from rlfeed.sampling.columns import Leaves
-from rlfeed.store import arrow
 from rlfeed.store.cache import CacheEntry, size_limit
 
 VERSION = 1

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from rlfeed.batch import Array, Batch, nest, slice_rows
+from rlfeed.batch import Array, Batch, nest, split_rows
 from rlfeed.errors import ConfigError
+from rlfeed.meters import Ahead
 from rlfeed.sampling.columns import Columns
-from rlfeed.sampling.feed import CHUNK_BYTES
+from rlfeed.sampling.feed import CHUNK_BYTES, WORKERS
 from rlfeed.sampling.order import derive, shuffled
 from rlfeed.store.index import CLOSING, changes, offsets, ranges
 from rlfeed.store.segments import RECORD
 from rlfeed.store.view import View
+
+_Chunk = tuple[Array, list[int], list[int]]
+"""Records to read, and for each batch of them the position after it and its rows' bounds."""
 
 
 class RecordFeed:
@@ -30,18 +34,14 @@ class RecordFeed:
         by_episode: bool = False,
     ) -> None:
         """`ids` gives each episode another `eps_id` than its number. With `by_episode`, a record is an episode."""
-        self._columns, self._names, self._steps, self._ids = Columns(view), names, steps, ids
-        self._seed = derive(seed)
-        self._columns.open(names)
-        last = view.starts + view.lengths - ("new_obs" in names) * ~view.has_successor
-        self._episode, self._start, self._length, self._first = (_episodes if by_episode else _pieces)(view, last)
-        if not len(self._episode):
-            raise ConfigError("No step has a `new_obs`, so there is nothing to serve.")
-        self._sizes = np.add.reduceat(self._length, self._first[:-1])
-        self._rows = max(steps, min(256 * steps, CHUNK_BYTES // self._columns.step_bytes(names)))
-        self._mean_size = self._sizes.mean()
-        self._ready: deque[tuple[int, Batch]] = deque()
+        self._arguments = view, names, steps, seed, ids, by_episode
+        self._records = _Records(*self._arguments)
+        self._ready: Iterator[tuple[int, Batch]] = iter(())
+        self._chunks: Ahead[_Chunk, Iterator[tuple[int, Batch]]] | None = None
         self._position = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RecordFeed, self._arguments, {"_position": self._position}
 
     @property
     def position(self) -> int:
@@ -50,34 +50,56 @@ class RecordFeed:
 
     @position.setter
     def position(self, position: int) -> None:
-        self._position = position
-        self._ready.clear()
+        self._position, self._ready, self._chunks = position, iter(()), None
 
     def next(self) -> Batch:
-        if not self._ready:
-            self._refill()
-        self._position, batch = self._ready.popleft()
+        if (item := next(self._ready, None)) is None:
+            self._chunks = self._chunks or Ahead(
+                self._records.read, self._records.chunks(self._position), WORKERS, WORKERS + 1
+            )
+            self._ready = next(self._chunks)
+            item = next(self._ready)
+        self._position, batch = item
         return batch
 
-    def _refill(self) -> None:
-        count = int(max(self._rows, self._mean_size) / self._mean_size) + 2
+
+class _Records:
+    def __init__(
+        self, view: View, names: Sequence[str], steps: int, seed: int, ids: Array | None, by_episode: bool
+    ) -> None:
+        self._columns, self._names, self._steps, self._ids, self._seed = Columns(view), names, steps, ids, derive(seed)
+        self._columns.open(names)
+        last = view.starts + view.lengths - ("new_obs" in names) * ~view.has_successor
+        self._episode, self._start, self._length, self._first = (_episodes if by_episode else _pieces)(view, last)
+        if not len(self._episode):
+            raise ConfigError("No step has a `new_obs`, so there is nothing to serve.")
+        self._sizes = np.add.reduceat(self._length, self._first[:-1])
+        self._mean_size = float(self._sizes.mean())
+        self._rows = max(
+            steps, min(int(256 * max(steps, self._mean_size)), 3 * CHUNK_BYTES // self._columns.step_bytes(names))
+        )
+
+    def chunks(self, position: int) -> Iterator[_Chunk]:
+        count = int(self._rows / self._mean_size) + 2
         while True:
-            records = shuffled(np.arange(self._position, self._position + count), len(self._sizes), self._seed)
+            records = shuffled(np.arange(position, position + count), len(self._sizes), self._seed)
             bounds = offsets(self._sizes[records])
-            if bounds[-1] >= self._steps:
-                break
-            count *= 2
-        following, ends = np.searchsorted(bounds, bounds + self._steps), [0]
-        while following[ends[-1]] <= count and bounds[ends[-1]] < self._rows:
-            ends.append(int(following[ends[-1]]))
-        records = records[: ends[-1]]
+            if bounds[-1] < self._steps:
+                count *= 2
+                continue
+            following, ends = np.searchsorted(bounds, bounds + self._steps), [0]
+            while following[ends[-1]] <= count and bounds[ends[-1]] < self._rows:
+                ends.append(int(following[ends[-1]]))
+            yield records[: ends[-1]], [position + end for end in ends[1:]], bounds[ends].tolist()
+            position += ends[-1]
+
+    def read(self, chunk: _Chunk) -> Iterator[tuple[int, Batch]]:
+        records, positions, rows = chunk
         pieces = ranges(self._first[records], self._first[records + 1] - self._first[records])
         leaves = self._columns.stretches(self._names, self._episode[pieces], self._start[pieces], self._length[pieces])
         if self._ids is not None:
             leaves[("eps_id",)] = self._ids[self._episode[pieces]].repeat(self._length[pieces])
-        rows, columns = bounds[ends].tolist(), nest(leaves)
-        for end, start, stop in zip(ends[1:], rows, rows[1:], strict=False):
-            self._ready.append((self._position + end, Batch(slice_rows(columns, slice(start, stop)))))
+        return zip(positions, split_rows(Batch(nest(leaves)), rows), strict=True)
 
 
 def _episodes(view: View, stops: Array) -> tuple[Array, Array, Array, Array]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +42,9 @@ class Steps:
         self._zeros = np.zeros(max(width for _, width in self._leaves.values()), np.uint8)
         self._slot_addresses: dict[Key, int] = {}
         self._buffers = Buffers()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Steps, (self.view,)  # addresses mean nothing in another process
 
     def locate(self, episode: Array, t: Array) -> Cursor:
         rows, nexts = np.empty((2, t.size), np.int64)

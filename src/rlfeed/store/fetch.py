@@ -10,10 +10,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from rlfeed import arrow
 from rlfeed.errors import MissingPathError, StoreError
 from rlfeed.sources import relay
 from rlfeed.sources.places import Place
-from rlfeed.store import arrow
 from rlfeed.store.cache import CacheEntry
 from rlfeed.store.folder import Folder
 from rlfeed.store.manifest import FileEntry, digest

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
+from rlfeed import arrow
 from rlfeed.batch import Array
-from rlfeed.store import arrow
 
 TERMINATED, TRUNCATED, ENDS, CLOSING, DECLARED, TEXT_ID = (1 << bit for bit in range(6))
 """A run's flags. A CLOSING run is one row that holds only its episode's final observation."""
@@ -139,11 +139,5 @@ def codes(texts: pa.Array) -> Array:
     if texts.null_count == len(texts):
         return np.zeros(len(texts), np.int32)
     indices = texts.dictionary_encode(null_encoding="encode").indices
-    numbers: Array = arrow.to_numpy(indices, np.dtype(np.int32), (len(texts),)) + 1
-    if texts.null_count:
-        numbers[
-            ~np.unpackbits(
-                np.frombuffer(texts.is_valid().buffers()[1], np.uint8), count=len(texts), bitorder="little"
-            ).view(bool)
-        ] = 0
+    numbers: Array = (arrow.numbers(indices) + 1) * arrow.numbers(texts.is_valid())
     return numbers

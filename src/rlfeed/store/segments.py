@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rlfeed import arrow
 from rlfeed.batch import Array, Key, label
 from rlfeed.dtypes import blanks, concatenate
 from rlfeed.errors import StoreError
 from rlfeed.meters import Meter
-from rlfeed.store import arrow
 from rlfeed.store.folder import Folder
 from rlfeed.store.index import Runs, offsets
 from rlfeed.store.manifest import SegmentEntry

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from rlfeed import arrow
 from rlfeed.batch import Array
 from rlfeed.errors import MissingPathError, StoreError
-from rlfeed.store import arrow
 from rlfeed.store.fetch import Fetcher
 from rlfeed.store.folder import Folder
 from rlfeed.store.index import CLOSING, STORED_SUCCESSOR, EpisodeTable, Runs, offsets

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 
+from rlfeed import arrow
 from rlfeed.errors import MissingPathError, StoreError
-from rlfeed.store import arrow
 from rlfeed.store.fetch import Fetcher
 from rlfeed.store.folder import Folder
 from rlfeed.store.leases import EXPIRY_SECONDS, Lease

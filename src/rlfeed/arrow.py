@@ -39,6 +39,17 @@ def to_numpy(array: pa.Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> A
     return np.frombuffer(flat.buffers()[1] or b"", dtype, len(flat)).reshape(shape)
 
 
+def numbers(array: pa.Array) -> Array:
+    """`array.to_numpy`, which imports pandas, but for numbers and booleans with no null among them."""
+    if array.type == pa.bool_():
+        return numbers(array.cast(pa.uint8())).view(bool) if not array.null_count else numbers(array.cast(pa.float32()))
+    if array.null_count or not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    kind = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
+    width = array.type.byte_width
+    return np.frombuffer(array.buffers()[1] or b"", f"{kind}{width}", len(array), array.offset * width)
+
+
 def from_texts(texts: list[bytes | None], kind: pa.DataType = pa.large_string()) -> pa.Array:
     filled = [text or b"" for text in texts]
     offsets = np.zeros(len(texts) + 1, np.int64)
