@@ -39,7 +39,7 @@ SHAPES = {
 
 
 def iterate(dataset):
-    return seconds(lambda: sum(1 for _ in dataset.iter_batches(batch_size=4096)), 1)
+    return seconds(lambda: sum(1 for _ in dataset.iter_batches(batch_size=16384)), 1)
 
 
 def measure(table, files, folder):
@@ -48,7 +48,8 @@ def measure(table, files, folder):
     for number in range(files):
         part = data.arrow_table(slice_rows(table, slice(number * rows, (number + 1) * rows)))
         pq.write_table(part, source / f"{number}.parquet", max(1, 2**26 * rows // part.nbytes), use_dictionary=False)
-    times = [cold_load(source, 3), seconds(lambda: pq.read_table(source), 3)]
+    repeats = 1 if files > 10 or part.nbytes * files > 2**28 else 3
+    times = [cold_load(source, repeats), seconds(lambda: pq.read_table(source), repeats)]
     command = [sys.executable, "-m", "rlfeed", "shard", source, "--out", folder / "store", "--shards", "2"]
     times.append(seconds(lambda: subprocess.check_call(command, stdout=subprocess.DEVNULL), 1))
     episodes = rlfeed.load(folder / "store")

@@ -53,8 +53,8 @@ def speed(folder):
 
 def learning():
     runs = [
-        ("BC on CartPole", BCConfig, "cartpole/large.json", 1000, False, 197),
-        ("MARWIL on CartPole", MARWILConfig, "cartpole/large.json", 1000, False, 197),
+        ("BC on CartPole", BCConfig, "cartpole/large.json", 500, False, 197),
+        ("MARWIL on CartPole", MARWILConfig, "cartpole/large.json", 500, False, 197),
         ("BC on the Pendulum expert", BCConfig, "pendulum/pendulum_expert_sac_50eps.zip", 4000, True, -250),
         ("BC on the Pendulum replay", BCConfig, "pendulum/pendulum_replay_v1.1.0.zip", 4000, False, -250),
     ]

@@ -107,6 +107,12 @@ def test_bad_configs(bad):
         get_dataset_and_shards(bad)
 
 
+def test_very_many_episodes():
+    count = 100_000
+    episodes = of({"obs": np.arange(count), "actions": np.zeros(count), "dones": np.ones(count)})
+    assert column(episodes.to_ray(), "obs").tolist() == list(range(count))
+
+
 def test_a_store_is_a_source(tmp_path):
     rlfeed.shard(PENDULUM, tmp_path, 2)
     assert get_dataset_and_shards(config(paths=str(tmp_path), format="json"), 2)[1][2].count() == 1200

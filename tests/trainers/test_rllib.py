@@ -174,6 +174,13 @@ def test_bc_learns_the_datas_actions_in_the_environments_units(build):
     assert np.polyfit(torques[:, 0], batch["actions"][:, 0], 1)[0] == pytest.approx(1, abs=0.25)
 
 
+def test_marwil_learns(build):
+    config = small("marwil", "CartPole-v1").training(train_batch_size_per_learner=512, lr=1e-3)
+    config.evaluation(evaluation_interval=1, evaluation_duration=5, evaluation_config={"explore": False})
+    result = build(config.offline_data(dataset_num_iters_per_learner=400), CARTPOLE).train()
+    assert result["evaluation"]["env_runners"]["episode_return_mean"] > 120
+
+
 def test_tune_with_relative_paths_and_a_moved_experiment(tmp_path, monkeypatch):
     monkeypatch.chdir(DATA)
     config = with_data(small(env="CartPole-v1"), "cartpole.zip")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ class EpisodesDatasource(Datasource):  # type: ignore[misc]
             metadata = BlockMetadata(
                 num_rows=stop - start, size_bytes=(stop - start) * self._step_bytes, exec_stats=None
             )
-            read = functools.partial(_read_blocks, view.steps(start, stop), self._names)
+            read = _reader(view.steps(start, stop), self._names)
             tasks.append(ReadTask(read, metadata, per_task_row_limit=per_task_row_limit))
         return tasks
 
@@ -96,9 +96,12 @@ def _with_ids(table: pa.Table, column: str, ids: Array) -> pa.Table:
     return table.filter(np.isin(table[column].to_numpy(), ids))
 
 
-def _read_blocks(view: View, names: list[str]) -> Iterator[pa.Table]:
-    for leaves in Columns(view).scan(names, 2 * _BLOCK_BYTES):
-        yield pa.table({name: _to_arrow(values) for name, values in nest(leaves).items()})
+def _reader(view: View, names: list[str]) -> Callable[[], Iterator[pa.Table]]:
+    def read_blocks() -> Iterator[pa.Table]:
+        for leaves in Columns(view).scan(names, 2 * _BLOCK_BYTES):
+            yield pa.table({name: _to_arrow(values) for name, values in nest(leaves).items()})
+
+    return read_blocks
 
 
 def _to_arrow(values: Any) -> pa.Array:

@@ -22,13 +22,13 @@ from rlfeed.trainers.rllib.source import KEY
 from rlfeed.trainers.rllib.spaces import check_fit
 from rlfeed.trainers.tensors import to_tensors
 
-_RETURNS = "discounted_returns_to_go"
+RETURNS = "discounted_returns_to_go"
 
 
 def needed_columns(config: Any) -> list[str]:
     if isinstance(config, CQLConfig | IQLConfig):
         return ["obs", "actions", "rewards", "new_obs"]
-    return ["obs", "actions", "rewards", _RETURNS] if config.beta else ["obs", "actions"]
+    return ["obs", "actions", "rewards", RETURNS] if config.beta else ["obs", "actions"]
 
 
 class LearnerBatches:
@@ -61,8 +61,8 @@ class LearnerBatches:
 
     def __next__(self) -> dict[str, Any]:
         started, batch = time.perf_counter(), next(self.feed)
-        if _RETURNS in batch:
-            batch["value_targets"] = batch.pop(_RETURNS)
+        if RETURNS in batch:
+            batch["value_targets"] = batch.pop(RETURNS)
         tensors = self._connectors(batch) if self._connectors else self._direct(batch)
         self.seconds += time.perf_counter() - started
         return tensors

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from rlfeed.errors import ConfigError
+from rlfeed.trainers.rllib.batches import RETURNS, needed_columns
 from rlfeed.trainers.rllib.new_stack import FedLearner, FeedData, check_settings
 from rlfeed.trainers.rllib.old_stack import FeedReader
 from rlfeed.trainers.rllib.restoring import Restoring
@@ -32,6 +34,8 @@ def with_data(config: C, source: Any, *, weights: Any = None, shuffle: Any = Tru
         )
         fed.learners(learner_class=_mixed(FedLearner, fed.learner_class))
         check_settings(fed, episodes)
+        if RETURNS in needed_columns(fed):
+            _separate_value_network(fed)
     else:
         if weights is not None or shuffle is not True:
             raise ConfigError("`weights` and `shuffle` are for the new API stack.")
@@ -41,6 +45,14 @@ def with_data(config: C, source: Any, *, weights: Any = None, shuffle: Any = Tru
     fed.callbacks(_with_restoring(fed.callbacks_class))
     fed.input_config = {KEY: data}
     return fed  # type: ignore[no-any-return]
+
+
+def _separate_value_network(config: Any) -> None:
+    """True returns are large, and in shared layers their loss drowns the policy's: CartPole is then never learnt."""
+    model = config._model_config
+    config._model_config = (
+        {"vf_share_layers": False} | model if isinstance(model, dict) else replace(model, vf_share_layers=False)
+    )
 
 
 def _with_restoring(callbacks: type | list[type]) -> Any:
