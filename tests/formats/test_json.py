@@ -89,6 +89,13 @@ def test_types_are_the_widest_whatever_the_parallelism(parallelism, tmp_path):
     np.testing.assert_array_equal(batch["x"], [3, np.nan, 4])
 
 
+def test_numbers_written_as_text(tmp_path):
+    path = write_lines(tmp_path / "a.json", line([["0.5", "1"]]))
+    with pytest.raises(rlfeed.DataError, match="written as text"):
+        rlfeed.load(path)
+    assert observed(rlfeed.load(path, dtypes={"obs": "float32"})) == [[[0.5, 1]]]
+
+
 def test_time_limits(tmp_path):
     limit = [{}, {"TimeLimit.truncated": True}]
     lines = [

@@ -40,6 +40,7 @@ def test_csv_as_people_save_it(kind, tmp_path):
     [
         (CLEAN.replace("-2", "oops"), "row 3: column 'reward' holds 'oops'"),
         (CLEAN.replace("2.5", "#DIV/0!"), "row 3: column 'obs_0' holds"),
+        (CLEAN.replace("-2", "(2)"), r"row 3: column 'reward' holds '\(2\)'"),
         (CLEAN.replace("2.5,", ""), "row 3: has 5 cells but the header has 6"),
         (CLEAN.replace("3,1,", "3,,"), "row 3: has no value in 'action'"),
         ("obs;action\n1,234;0\n", "decimals or thousands"),

@@ -166,15 +166,22 @@ class _Assignment:
     def _cast(self, key: Key, leaf: Array) -> Array:
         name = str(key[0])
         spellings = [label(key), name, *(self._roles[name].names if name in self._roles else ())]
-        dtype = next((self._config.dtypes[s] for s in spellings if s in self._config.dtypes), "object")
-        if dtype == "object":
+        dtype = next((self._config.dtypes[s] for s in spellings if s in self._config.dtypes), None)
+        if dtype is None and name in ("obs", "actions") and leaf.dtype == object and _is_quoted_number(leaf[:8]):
+            raise DataError(
+                f"column {label(key)!r} holds numbers written as text, such as {brief(leaf[0])}. "
+                f"Set `dtypes: {{{name}: float32}}` to convert them, or `object` to keep them."
+            )
+        if dtype is None or dtype == "object":
             return leaf
         if np.dtype(dtype).kind in "iub" and leaf.dtype.kind == "f":
             bad = ~np.isfinite(leaf.reshape(self._count, -1)).all(axis=1) & ~self._closing
             self._faults.append((bad, lambda _: f"column {name!r} holds NaN or infinity, which {dtype} can't"))
         try:
             with np.errstate(invalid="ignore", over="ignore"):
-                return _storable(key, leaf.astype(dtype, copy=False))
+                return _storable(
+                    key, np.asarray(leaf.tolist() if leaf.dtype == object else leaf).astype(dtype, copy=False)
+                )
         except (ValueError, TypeError) as error:
             raise DataError(f"column {name!r} can't be cast to {dtype}: {error}") from None
 
@@ -249,6 +256,14 @@ class _Assignment:
         for bit, flag in ((TERMINATED, terminated), (TRUNCATED, truncated), (ENDS, ends), (CLOSING, self._closing)):
             flags |= flag.view(np.uint8) * np.uint8(bit)
         return flags
+
+
+def _is_quoted_number(cells: Array) -> bool:
+    try:
+        values = np.array(cells.tolist())
+        return values.dtype.kind == "U" and bool(values.astype(float).size)
+    except ValueError:
+        return False
 
 
 def _storable(key: Key, leaf: Array) -> Array:
