@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,7 +14,7 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
-from ray.data.extensions import ArrowPythonObjectArray, ArrowTensorArray
+from ray.data.extensions import ArrowPythonObjectType, ArrowTensorArray
 
 from rlfeed.batch import Array, nest, unbatch
 from rlfeed.cluster.connection import connect
@@ -110,6 +111,7 @@ def _to_arrow(values: Any) -> pa.Array:
             return ArrowTensorArray.from_numpy(values) if values.ndim > 1 else pa.array(values)
         if set(map(type, values)) <= {str, type(None)}:
             return pa.array(values, pa.large_string())
-        return ArrowPythonObjectArray.from_objects(values)
     # As in RLlib's own tables, a step of a nested space is one dict or tuple of arrays.
-    return ArrowPythonObjectArray.from_objects(list(unbatch(values)))
+    # Ray's `from_objects` would use cloudpickle, which takes over twice as long.
+    cells = [pickle.dumps(cell) for cell in unbatch(values)]
+    return ArrowPythonObjectType().wrap_array(pa.array(cells, pa.large_binary()))

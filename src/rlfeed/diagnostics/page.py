@@ -23,7 +23,7 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><title>rlfeed re
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2530; background: #fff }
-body { max-width: 1090px; margin: 1.5em auto; padding: 0 1em }
+body { max-width: 1110px; margin: 1.5em auto; padding: 0 1em }
 h1 { margin-bottom: 0 } h2 { border-bottom: 1px solid #d8dee5; margin-top: 1.3em } h3 { margin: 1em 0 .2em }
 p, td, li, h3 { overflow-wrap: anywhere } .quiet { color: #5a6675; margin: .2em 0 }
 img { max-width: 100%; vertical-align: top } table { border-collapse: collapse }
