@@ -171,7 +171,7 @@ def test_many_racing_writers(logs, out):
 
 
 def test_an_interrupted_run_goes_on_where_it_stopped(logs, out, monkeypatch):
-    before_commit(monkeypatch, lambda: signal.raise_signal(signal.SIGINT))
+    before_commit(monkeypatch, lambda: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
         rlfeed.shard(logs, out)
     written = list(out.glob("segments/*"))
