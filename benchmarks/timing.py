@@ -42,6 +42,7 @@ def rate(draw, steps, duration=0.4):
         for _ in range(count):
             call()
 
+    call()  # a slow first call would make the spells so short that they only empty a queue
     count = 4
     while (took := seconds(lambda count=count: pull(count), 1)) < duration / 4:
         count *= 2

@@ -63,10 +63,11 @@ class BatchDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
             self.feed.seek(int(self._epochs[number]))
         if not (resumes and self._loaded_by == os.getpid()):
             self.feed.skip(number)
-        following = self.feed.state_dict()["first_epoch"] + (self.feed.schedule.epochs or 1)
-        self._epochs[number : None if number == workers - 1 else number + 1] = following
-        self._resumes, self._has_started = False, True
-        return self._batches(workers)
+        self._has_started = True
+        if worker:
+            self._claim_epoch(number, workers)
+            return self._batches(workers)
+        return self._own_batches()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iteration. Without this, each iteration takes the next one."""
@@ -83,6 +84,16 @@ class BatchDataset(torch.utils.data.IterableDataset[dict[str, Any]]):
         worker = torch.utils.data.get_worker_info()
         self._epochs[worker.id if worker else slice(None)] = state["first_epoch"]
         self._resumes, self._loaded_by = True, os.getpid()
+
+    def _claim_epoch(self, number: int, workers: int) -> None:
+        following = self.feed.state_dict()["first_epoch"] + (self.feed.schedule.epochs or 1)
+        self._epochs[number : None if number == workers - 1 else number + 1] = following
+        self._resumes = False
+
+    def _own_batches(self) -> Iterator[dict[str, Any]]:
+        # Claimed at the first batch: after a finished epoch, StatefulDataLoader makes an iterator and drops it unread.
+        self._claim_epoch(0, 1)
+        yield from self._batches(1)
 
     def _batches(self, workers: int) -> Iterator[dict[str, Any]]:
         for batch in self.feed:
