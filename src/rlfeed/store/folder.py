@@ -93,7 +93,7 @@ class Folder:
                 if place.is_local:
                     self._put_local(place.path, data, only_if_absent)
                 else:
-                    place.fs.pipe_file(place.path, data, mode="create" if only_if_absent else "overwrite")
+                    _put_remote(place, data, only_if_absent)
         except FileExistsError:
             # If the reply to our first try was lost, the file that is in the way is our own.
             return place.read() == data
@@ -148,3 +148,13 @@ class _Hashing(io.RawIOBase):
         written = self._stream.write(data)
         self.size += written
         return written
+
+
+def _put_remote(place: Place, data: bytes, only_if_absent: bool) -> None:
+    try:
+        place.fs.pipe_file(place.path, data, mode="create" if only_if_absent else "overwrite")
+    except OSError as error:
+        # MinIO doesn't say which condition failed, so s3fs can't tell that the file exists.
+        if getattr(error.__cause__, "response", {}).get("Error", {}).get("Code") == "PreconditionFailed":
+            raise FileExistsError(place.name) from error
+        raise
