@@ -1,7 +1,9 @@
 import collections
 import os
 import pickle
+from unittest import mock
 
+import msgpack
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -44,8 +46,6 @@ def test_a_template_is_not_applied_to_another_pickle():
 
 
 def carriers(trap):
-    import msgpack
-
     tag = {"ARROW:extension:name": "ray.data.arrow_pickled_object", "ARROW:extension:metadata": ""}
     tagged = pa.schema([pa.field("obs", pa.large_binary(), metadata=tag), ("actions", pa.int64())])
     cell = {b"nd": True, b"kind": b"O", b"type": "|O", b"shape": [1], b"data": pickle.dumps(trap)}
@@ -56,13 +56,21 @@ def carriers(trap):
     }
 
 
-@pytest.mark.parametrize("kind", ["json", "packed", "tagged", "episode", "npz"])
-def test_data_never_runs_code(kind, tmp_path):
-    # Both of these put code in place that unpickles.
+@pytest.fixture
+def unpickling_hooks():
+    """Ray Data and RLlib each put code in place that unpickles."""
     import ray.data  # noqa: F401
     from ray.rllib.utils.checkpoints import try_import_msgpack
 
-    try_import_msgpack(error=True)
+    # RLlib patches the module for good, and this process would then send arrays that Ray's workers can't read.
+    with mock.patch.dict(vars(msgpack)):
+        try_import_msgpack(error=True)
+        yield
+
+
+@pytest.mark.usefixtures("unpickling_hooks")
+@pytest.mark.parametrize("kind", ["json", "packed", "tagged", "episode", "npz"])
+def test_data_never_runs_code(kind, tmp_path):
     trap = Trap(tmp_path / "ran")
     if kind == "json":
         write_lines(tmp_path / "a.json", line([1]) | {"obs": pack(trap)})
