@@ -1,6 +1,7 @@
 """The same episodes, written in every format, load to the same values: plain, in parts, zipped and on S3."""
 
 import functools
+import json
 import shutil
 
 import numpy as np
@@ -10,9 +11,21 @@ from gymnasium import spaces
 import rlfeed
 from rlfeed.batch import map_leaves
 from rlfeed.testing import assert_same_episodes, check_loader, make_episodes
-from tests.support import writers
+from tests.support import DATA, writers
 
-EPISODES = make_episodes([5, 2, 9, 3, 4, 2, 6, 3, 2, 5, 7], obs=(3,))
+WRITTEN = DATA / "written"
+EPISODES = [
+    {name: np.array(values, bool if name.endswith("teds") else np.float32) for name, values in episode.items()}
+    for episode in json.loads((WRITTEN / "episodes.json").read_text())
+]
+FLAGS = ("terminateds", "truncateds")
+
+
+def recorded(name):
+    """What the library's own writer made of the episodes: see tests/data/record_formats.py."""
+    return lambda _, folder: shutil.copytree(WRITTEN / name, folder, dirs_exist_ok=True)
+
+
 # Each format, with the columns that it has no room for.
 FORMATS = {
     "rllib_json": (writers.rllib_json, ()),
@@ -24,15 +37,17 @@ FORMATS = {
     "minari_hdf5": (writers.minari, ()),
     "minari_arrow": (functools.partial(writers.minari, data_format="arrow"), ()),
     "minari_parquet": (functools.partial(writers.minari, data_format="parquet"), ()),
-    "d4rl": (writers.d4rl, ()),
-    "d3rlpy_v1": (writers.d3rlpy_v1, ("new_obs",)),
-    "d3rlpy_v2": (writers.d3rlpy_v2, ("new_obs",)),
-    "robomimic": (writers.robomimic, ("truncateds",)),
-    "imitation": (writers.imitation, ()),
-    "stable_baselines": (writers.stable_baselines, ("new_obs", "terminateds", "truncateds")),
-    "ogbench": (writers.ogbench, ("rewards", "terminateds", "truncateds")),
+    "d4rl": (recorded("d4rl"), ("new_obs", *FLAGS)),
+    "d4rl_with_timeouts": (writers.d4rl, ()),
+    "d3rlpy_v1": (recorded("d3rlpy_v1"), ("new_obs",)),
+    "d3rlpy_v2": (recorded("d3rlpy_v2"), ("new_obs",)),
+    "robomimic": (recorded("robomimic"), ("truncateds",)),
+    "isaac_lab": (recorded("isaac_lab"), ("rewards", "new_obs", "truncateds")),
+    "imitation": (recorded("imitation"), ()),
+    "stable_baselines": (recorded("stable_baselines"), ("new_obs", *FLAGS)),
+    "ogbench": (writers.ogbench, ("rewards", *FLAGS)),
     "exorl": (writers.exorl, ()),
-    "dreamer": (functools.partial(writers.exorl, name="image"), ()),
+    "dreamer": (recorded("dreamer"), ()),
     "plain_arrays": (writers.plain_arrays, ()),
 }
 
@@ -42,7 +57,10 @@ def written(request, tmp_path):
     write, lacking = FORMATS[request.param]
     (tmp_path / "in").mkdir()
     write(EPISODES, tmp_path / "in")
-    return tmp_path / "in", [{name: values for name, values in e.items() if name not in lacking} for e in EPISODES]
+    expected = [{name: values for name, values in e.items() if name not in lacking} for e in EPISODES]
+    if request.param == "robomimic":  # its observations are always a dict
+        expected = [e | {name: {"state": e[name]} for name in ("obs", "new_obs")} for e in expected]
+    return tmp_path / "in", expected
 
 
 def test_local(written, tmp_path, monkeypatch):
@@ -57,6 +75,12 @@ def test_on_s3(written, bucket):
     folder, expected = written
     bucket.fs.put(str(folder), f"{bucket.url}/in", recursive=True)
     assert_same_episodes(rlfeed.load(f"{bucket.url}/in", storage_options=bucket.options), expected)
+
+
+def test_demonstrations_keep_their_masks_and_success():
+    masks = [episode["demo_mask"]["valid"].all() for episode in rlfeed.load(WRITTEN / "robomimic")]
+    assert np.flatnonzero(masks).tolist() == [1]
+    assert [episode["success"].all() for episode in rlfeed.load(WRITTEN / "isaac_lab")][:3] == [True, False, True]
 
 
 OBS = spaces.Dict({"pos": spaces.Box(-1, 1, (3,)), "in": spaces.Dict({"grid": spaces.Box(0, 9, (2, 2), np.uint8)})})

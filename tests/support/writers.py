@@ -51,9 +51,8 @@ def rllib_json(episodes, folder):
 
 
 def rllib_episodes(episodes, folder):
-    import ray.rllib.utils.framework  # noqa: F401
+    import msgpack_numpy
     from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-    from ray.rllib.utils.checkpoints import try_import_msgpack
 
     cells = []
     for number, episode in enumerate(episodes):
@@ -66,7 +65,7 @@ def rllib_episodes(episodes, folder):
             len_lookback_buffer=0,
         )
         state = (stored.to_numpy() if number % 2 else stored).get_state()
-        cells.append(try_import_msgpack(error=True).packb(state))
+        cells.append(msgpack_numpy.packb(state))
     pq.write_table(pa.table({"item": cells}), folder / "episodes.parquet")
     return folder
 
@@ -139,14 +138,6 @@ def d4rl(episodes, folder):
     return hdf5(folder / "data.hdf5", arrays)
 
 
-def d3rlpy_v1(episodes, folder):
-    steps = to_steps(episodes)
-    terminals = steps["terminateds"] | (np.roll(steps["terminateds"], -1) & (np.roll(steps["t"], -1) > 0))
-    arrays = {"observations": steps["obs"], "actions": steps["actions"], "rewards": steps["rewards"], "version": "1.0"}
-    ends = steps["terminateds"] | steps["truncateds"]
-    return hdf5(folder / "data.h5", arrays | {"terminals": terminals * 1.0, "episode_terminals": ends * 1.0})
-
-
 def d3rlpy_v2(episodes, folder):
     arrays = {"version": "2.1", "num_episodes": len(episodes)}
     for n, e in enumerate(episodes):
@@ -183,12 +174,6 @@ def imitation(episodes, folder):
     )
 
 
-def stable_baselines(episodes, folder):
-    steps = to_steps(episodes)
-    arrays = {name: steps[name] for name in ("obs", "actions", "rewards")}
-    return npz(folder / "expert.npz", **arrays, episode_starts=steps["t"] == 0, episode_returns=np.zeros(len(episodes)))
-
-
 def ogbench(episodes, folder):
     observations = np.concatenate([states(episode) for episode in episodes])
     actions = np.concatenate([np.concatenate([e["actions"], e["actions"][:1]]) for e in episodes])
@@ -196,14 +181,11 @@ def ogbench(episodes, folder):
     return npz(folder / "maze.npz", observations=observations, actions=actions, terminals=terminals, qpos=observations)
 
 
-def exorl(episodes, folder, name="observation"):
+def exorl(episodes, folder):
     for number, episode in enumerate(episodes):
         results = {"action": episode["actions"], "reward": episode["rewards"], "discount": 1.0 - episode["terminateds"]}
         shifted = {key: np.concatenate([np.zeros_like(values[:1]), values]) for key, values in results.items()}
-        if name == "image":
-            shifted["is_first"] = np.arange(len(shifted["reward"])) == 0
-            shifted["is_terminal"] = np.append(False, episode["terminateds"])
-        npz(folder / f"episode_{number}_{len(episode['rewards'])}.npz", **{name: states(episode)}, **shifted)
+        npz(folder / f"episode_{number}_{len(episode['rewards'])}.npz", observation=states(episode), **shifted)
     return folder
 
 

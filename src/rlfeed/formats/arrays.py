@@ -29,6 +29,9 @@ class Group:
     def __getitem__(self, name: str) -> Any:
         raise NotImplementedError
 
+    def attribute(self, name: str) -> Any:
+        """One of the group's own HDF5 attributes, or None."""
+
     def has(self, *names: str) -> bool:
         return all(name in self.names for name in names)
 
@@ -115,6 +118,10 @@ class _Hdf5Group(Group):
         array = _Hdf5Array(self._h5py, handle)
         _check_size(name, array.shape, array.dtype, self._file)
         return array
+
+    def attribute(self, name: str) -> Any:
+        exists = self._h5py.h5a.exists(self._handle, name.encode())
+        return self._h5py.Group(self._handle).attrs[name] if exists else None
 
     def _reaches_out(self, name: str) -> DataError:
         cause = f"{name!r} refers to another file, which is never followed. Merge the files with `h5repack --merge`."

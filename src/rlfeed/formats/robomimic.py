@@ -22,10 +22,13 @@ class Robomimic(ArrayFormat):
         masks = root["mask"].leaves(("mask",)) if root.has("mask") else {}
         members = {key: set(names[:]) for key, names in masks.items()}
         for number in split.share(len(demos)):
-            name = demos[number]
-            leaves: dict[Key, Any] = data[name].leaves(but=("initial_state",))
+            name, demo = demos[number], data[demos[number]]
+            leaves: dict[Key, Any] = demo.leaves(but=("initial_state",))
             # `dones` may mean success and be set on many steps, so it is kept as a column and ends nothing.
             done = ("dones",) in leaves and bool(leaves[("dones",)][:][-1:].any())
+            if (success := demo.attribute("success")) is not None:  # Isaac Lab's
+                leaves.setdefault(("success",), bool(success))
+                done = done or bool(success)
             leaves |= {("terminateds",): done, ("eps_id",): name}
             leaves |= {("demo_mask", *key[1:]): name in names for key, names in members.items()}
             yield from episode_fragments(leaves, number, reading)
