@@ -86,6 +86,38 @@ def test_files_that_come_again_by_another_path_are_not_doubled(logs, out):
     assert not rlfeed.shard(logs, out).committed
 
 
+def test_another_file_of_the_same_size_and_time_is_no_move(logs, out):
+    rlfeed.shard(logs, out)
+    other = write_lines(logs / "2.json", line([3, 4], eps_id=[2, 3], t=[0, 0]))
+    shutil.copystat(logs / "1.json", other)
+    os.remove(logs / "1.json")
+    assert rlfeed.shard(logs, out).removed_files == [str(logs / "1.json")]
+    assert observed(rlfeed.load(out)) == [[1], [2], [3], [4]]
+
+
+@pytest.mark.parametrize(
+    ("obs", "expected"), [([1, 2], [[1], [2]]), ([1, 2, 3], [[1], [2], [3]]), ([7, 8], [[1], [2], [7], [8]])]
+)
+def test_a_removed_files_name_is_used_again(obs, expected, logs, out):
+    rlfeed.shard(logs, out)
+    os.remove(logs / "1.json")
+    rlfeed.shard(logs, out)
+    write_lines(logs / "1.json", line(obs, eps_id=list(range(len(obs))), t=[0] * len(obs)))
+    assert len(rlfeed.shard(logs, out).removed_files) == (obs[0] == 7)
+    assert observed(rlfeed.load(out)) == expected
+    assert not rlfeed.shard(logs, out).committed
+
+
+def test_rotated_and_twin_logs_keep_their_numbers(logs, out):
+    shutil.copy(add(logs, "2", 5, 5), logs / "3.json")
+    rlfeed.shard(logs, out)
+    for number in (3, 2, 1):
+        os.rename(logs / f"{number}.json", logs / f"{number + 10}.json")
+    add(logs, "1", 9, 9)
+    assert rlfeed.shard(logs, out).removed_files == []
+    assert observed(rlfeed.load(out)) == [[1], [2], [5], [5], [9]]
+
+
 def test_many_small_appends_leave_few_segments(logs, out):
     for number in range(2, 80):
         add(logs, number, number, 1, t=number - 1)

@@ -120,6 +120,7 @@ class Builder:
         draft.notes |= notes
         self._read(draft, changes.to_read, lease)
         runs, episodes = self._stitch(draft, earlier)
+        changes.new = [number for number in changes.new if number not in draft.copies]
         moving = repack.wasteful(runs, draft.segments) if known else np.zeros(len(draft.segments), bool)
         if realign:
             moving |= repack.straddling(runs, repack.shard_of_runs(episodes, self.shards), len(moving))

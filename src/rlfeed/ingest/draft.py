@@ -14,11 +14,12 @@ from rlfeed.batch import Array
 from rlfeed.config import Config
 from rlfeed.errors import ConfigError, DataError, StorageError, place, suggestion
 from rlfeed.ingest import stitch
+from rlfeed.ingest.copies import recognise
 from rlfeed.ingest.repack import without_unused
 from rlfeed.ingest.tasks import Outcome
 from rlfeed.sources.listing import natural_key
 from rlfeed.store.folder import Folder
-from rlfeed.store.index import EpisodeTable, Runs, changes, offsets
+from rlfeed.store.index import EpisodeTable, Runs, offsets
 from rlfeed.store.manifest import FileEntry, Layout, Manifest, SegmentEntry, Skipped, SourceEntry, manifest_name
 from rlfeed.store.schema import disagreement
 from rlfeed.store.store import Store
@@ -34,13 +35,14 @@ class Draft:
     source_names: dict[str, str] = field(default_factory=dict)
     parts: list[Runs] = field(default_factory=list)
     policies: set[str] = field(default_factory=set)
+    copies: dict[int, int] = field(default_factory=dict)
     _records_read: dict[int, int] = field(default_factory=dict)
 
     @classmethod
     def following(cls, store: Store, sources: list[SourceEntry], reread: Sequence[int]) -> Draft:
         """All that `store` holds, but for what came from the sources that are `reread`."""
         manifest, dropped = store.manifest, set(reread)
-        runs = store.runs.take(np.flatnonzero(~np.isin(store.runs["source"], reread)))
+        runs = _without_sources(store.runs, reread)
         skipped = [entry for entry in manifest.skipped if entry.source not in dropped]
         facts = set(manifest.notes), dict(manifest.action_bounds), dict(manifest.source_names)
         return cls(sources, list(manifest.segments), skipped, *facts, [runs])
@@ -80,8 +82,9 @@ class Draft:
         """Episodes that `earlier` had keep their order, and new ones follow."""
         if not sum(map(len, self.parts)):
             raise self._no_data(config)
-        runs = Runs.concat(self.parts)
-        runs, self.segments = without_unused(runs if earlier is None else self._without_copies(runs), self.segments)
+        if earlier is not None:
+            self._settle_copies()
+        runs, self.segments = without_unused(Runs.concat(self.parts), self.segments)
         ranks = np.empty(len(self.sources), np.int64)
         keys = [(source.rank, natural_key(source.name)) for source in self.sources]
         ranks[sorted(range(len(keys)), key=keys.__getitem__)] = np.arange(len(keys))
@@ -100,7 +103,7 @@ class Draft:
             raise self._error(cause, runs, error.run) from None
         if earlier is not None:
             order, counts = stitch.reorder(order, counts, self._earlier_numbers(earlier, runs, order, counts))
-        runs = runs.take(order)
+        runs = runs.take(order) if earlier is None else self._forget_empty_sources(runs.take(order))
         return runs, stitch.summarise(runs, counts, files[order])
 
     def commit(self, folder: Folder, runs: Runs, episodes: EpisodeTable, version: int, **fields: Any) -> bool:
@@ -127,26 +130,26 @@ class Draft:
             raise StorageError(f"{(folder.place / min(lost)).name} vanished before the commit. Run again.")
         return folder.put(manifest_name(version), manifest.to_bytes(), only_if_absent=True)
 
-    def _without_copies(self, runs: Runs) -> Runs:
-        """A new file with exactly the steps of a removed one is that file, copied or packed. It takes over its runs."""
-        gone = [number for number, source in enumerate(self.sources) if source.removed]
-        if not gone or len(self.parts) < 2:
-            return runs
-        totals = np.zeros((len(self.sources), 2), np.uint32)
-        np.add.at(totals, runs["source"], np.stack([runs["length"].astype(np.uint32), runs["checksum"]], axis=1))
-        order = np.lexsort((runs["position"], runs["record"], runs["source"]))
-        first = order[changes(runs["source"][order])]
-        contents = {
-            s: (obs, *totals[s].tolist())
-            for s, obs in zip(runs["source"][first].tolist(), runs["first_obs"][first], strict=True)
-        }
-        originals, copies = {contents[number]: number for number in gone if number in contents}, []
-        for number in np.unique(runs["source"][len(self.parts[0]) :]).tolist():
-            if (original := originals.pop(contents[number], None)) is not None:
-                self.sources[original], self.sources[number] = self.sources[number], self.sources[original]
-                copies.append(number)
-        self.skipped = [entry for entry in self.skipped if entry.source not in copies]
-        return runs.take(np.flatnonzero(~np.isin(runs["source"], copies)))
+    def _settle_copies(self) -> None:
+        """A copy of a removed file takes over its stored runs. One that came back longer replaces them."""
+        if len(self.parts) < 2 or not any(source.removed for source in self.sources):
+            return
+        stored, read = self.parts[0], Runs.concat(self.parts[1:])
+        self.copies, outgrown = recognise(self.sources, stored, read)
+        for copy, original in self.copies.items():
+            self.sources[original], self.sources[copy] = self.sources[copy], self.sources[original]
+        self.parts = [_without_sources(stored, outgrown), _without_sources(read, list(self.copies))]
+        replaced = {*self.copies, *outgrown}
+        self.skipped = [entry for entry in self.skipped if entry.source not in replaced]
+
+    def _forget_empty_sources(self, runs: Runs) -> Runs:
+        """A removed file that nothing is left of would be listed for ever."""
+        kept = np.array([not source.removed for source in self.sources])
+        kept[runs["source"]] = kept[[entry.source for entry in self.skipped]] = True
+        numbers = np.cumsum(kept) - 1
+        self.sources = [self.sources[number] for number in np.flatnonzero(kept)]
+        self.skipped = [entry.model_copy(update={"source": int(numbers[entry.source])}) for entry in self.skipped]
+        return runs.replace(source=numbers[runs["source"]])
 
     def _earlier_numbers(self, earlier: Store, runs: Runs, order: Array, counts: Array) -> Array:
         old, episodes = earlier.runs, earlier.episodes
@@ -215,5 +218,9 @@ class Draft:
         return DataError(cause, source.name, int(runs["record"][run]), source.unit)
 
 
-def _openings(runs: Runs, rows: Array) -> list[tuple[int, int, int]]:
-    return list(zip(*(runs[name][rows].tolist() for name in ("source", "record", "first_obs")), strict=True))
+def _without_sources(runs: Runs, sources: Sequence[int]) -> Runs:
+    return runs.take(np.flatnonzero(~np.isin(runs["source"], sources)))
+
+
+def _openings(runs: Runs, rows: Array) -> list[tuple[int, int]]:
+    return list(zip(*(runs[name][rows].tolist() for name in ("record", "first_obs")), strict=True))

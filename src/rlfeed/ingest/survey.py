@@ -88,42 +88,22 @@ def data_files(
 def compare(known: list[SourceEntry], files: list[DataFile], waiting: Set[str]) -> Changes:
     """Sources keep their places. One that is gone stays, marked as removed. One that is `waiting` stays as it is."""
     changes = Changes([s if s.name in waiting else s.model_copy(update={"removed": True}) for s in known])
-    places = {source.name: number for number, source in enumerate(known)}
-    present = {data.file.name: data.file for data in files}
-    # A file that was moved or renamed must not count as new, or its episodes would be stored twice.
-    left = [n for n, s in enumerate(known) if s.name not in present or _content(present[s.name]) != _content(s)]
-    vacated: dict[tuple[int, str], list[int]] = {}
-    for place in reversed(left):
-        vacated.setdefault(_content(known[place]), []).append(place)
-    unmoved = {
-        name
-        for name, number in places.items()
-        if name in present and _content(present[name]) == _content(known[number])
-    }
-    moved = {
-        data.file.name: vacated[_content(data.file)].pop()
-        for data in files
-        if data.file.name not in unmoved and vacated.get(_content(data.file))
-    }
-    taken = set(moved.values())
+    places = {source.name: number for number, source in sorted(enumerate(known), key=lambda pair: not pair[1].removed)}
     for data in files:
         entry = SourceEntry(name=data.file.name, size=data.file.size, stamp=data.file.stamp, rank=data.rank)
-        number = moved.get(entry.name, places.get(entry.name) if places.get(entry.name) not in taken else None)
-        if number is None:
+        number = places.get(entry.name)
+        if number is not None and (entry.size, entry.stamp) == (known[number].size, known[number].stamp):
+            changes.sources[number] = entry.model_copy(update={"unit": known[number].unit})
+            continue
+        # The name of a removed file may be used again, and that must not cost the removed one's episodes.
+        if number is None or known[number].removed:
             changes.new.append(len(changes.sources))
             changes.sources.append(entry)
         else:
-            changes.sources[number] = entry.model_copy(update={"unit": known[number].unit})
-            if entry.name in moved or (entry.size, entry.stamp) == (known[number].size, known[number].stamp):
-                continue
             changes.changed.append(number)
+            changes.sources[number] = entry
         changes.to_read.append(data)
     return changes
-
-
-def _content(file: SourceFile | SourceEntry) -> tuple[int, str]:
-    """The part of a file's identity that a move keeps."""
-    return file.size, file.stamp.partition(":")[0]
 
 
 def _last_two(name: str) -> str:

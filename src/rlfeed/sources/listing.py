@@ -130,7 +130,7 @@ def _find_remote(place: Place) -> list[SourceFile] | None:
 def _remote_stamp(info: Mapping[str, Any]) -> str:
     stamp = next((str(info[key]) for key in _REMOTE_STAMPS if info.get(key)), None)
     # Without any sign of change, a file must count as changed every time.
-    return os.urandom(8).hex() if stamp is None else stamp.strip('"').replace(":", "-")
+    return os.urandom(8).hex() if stamp is None else stamp.strip('"')
 
 
 def _past_fixed_part(path: str, pattern: str) -> str:
