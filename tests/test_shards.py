@@ -8,6 +8,7 @@ import pytest
 
 import rlfeed
 from rlfeed import DatasetReader, IOContext, get_dataset_and_shards
+from rlfeed.batch import slice_rows
 from rlfeed.cluster.datasets import view_of
 from rlfeed.testing import assert_same_episodes, make_episodes, to_steps
 from tests.support import DATA, SHARED, joined, line, needs_shared, of, write_lines, writers
@@ -58,6 +59,17 @@ def test_nested_spaces_and_objects_through_ray():
     dataset = of(made).to_ray()
     np.testing.assert_array_equal(dataset.take(1)[0]["obs"]["b"], made[0]["obs"]["b"][0])
     assert_same_episodes(rlfeed.load(lambda: dataset), made)
+
+
+def test_a_dict_of_vectors_is_a_struct_that_ray_can_write_and_read(ray, tmp_path):
+    made = make_episodes([3, 2], obs={"a": (2,), "in": {"b": ((3,), np.uint8), "c": 4}})
+    of(made).to_ray().write_parquet(tmp_path)
+    dataset = ray.data.read_parquet(str(tmp_path))
+    for step in (dataset.take(1)[0]["obs"], dataset.take_batch(1)["obs"][0]):
+        np.testing.assert_equal(step, slice_rows(made[0]["obs"], 0))
+        assert (step["a"].dtype, step["in"]["b"].dtype) == (np.float32, np.uint8)
+    assert_same_episodes(rlfeed.load(lambda: of(made).to_ray().filter(lambda row: row["obs"]["a"].size)), made)
+    assert_same_episodes(rlfeed.load(lambda: of(made).to_ray().map(lambda row: row)), made)
 
 
 def test_read_settings_take_effect(ray, monkeypatch):

@@ -13,6 +13,8 @@ import pyarrow as pa
 from rlfeed.batch import Array
 
 _JSON = b"json"
+_FLAG = pa.bool_()
+_NUMPY_TYPES = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "?bhilBHILefd"}
 
 
 def storage_type(dtype: np.dtype[Any]) -> pa.DataType:
@@ -41,13 +43,15 @@ def to_numpy(array: pa.Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> A
 
 def numbers(array: pa.Array) -> Array:
     """`array.to_numpy`, which imports pandas, but for numbers and booleans with no null among them."""
-    if array.type == pa.bool_():
-        return numbers(array.cast(pa.uint8())).view(bool) if not array.null_count else numbers(array.cast(pa.float32()))
-    if array.null_count or not (pa.types.is_integer(array.type) or pa.types.is_floating(array.type)):
-        return np.asarray(array.to_numpy(zero_copy_only=False))
-    kind = "f" if pa.types.is_floating(array.type) else "i" if pa.types.is_signed_integer(array.type) else "u"
-    width = array.type.byte_width
-    return np.frombuffer(array.buffers()[1] or b"", f"{kind}{width}", len(array), array.offset * width)
+    kind, buffer = array.type, array.buffers()[1] if array.type in _NUMPY_TYPES else None
+    if buffer is None or array.null_count:
+        return np.asarray((array.cast(pa.float32()) if kind == _FLAG and array.null_count else array).to_numpy(False))
+    if kind == _FLAG:
+        bits = np.frombuffer(buffer, np.uint8)[array.offset // 8 :]
+        return np.unpackbits(bits, count=array.offset % 8 + len(array), bitorder="little")[array.offset % 8 :].view(
+            bool
+        )
+    return np.frombuffer(buffer, _NUMPY_TYPES[kind], len(array), array.offset * kind.byte_width)
 
 
 def from_texts(texts: list[bytes | None], kind: pa.DataType = pa.large_string()) -> pa.Array:

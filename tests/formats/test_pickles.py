@@ -10,7 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlfeed
-from rlfeed.formats.pickles import pack, unpickle
+from rlfeed.batch import unbatch
+from rlfeed.formats.pickles import pack, pickle_rows, unpickle
+from rlfeed.testing import make_episodes
 from tests.support import line, write_lines
 
 
@@ -43,6 +45,17 @@ def test_a_template_is_not_applied_to_another_pickle():
     for value in (np.zeros((2, 3), "f4"), np.ones((3, 2), "f4"), np.ones((3, 2), "i4"), np.full((3, 2), 2, "i4")):
         found = unpickle(pickle.dumps(value, 5))
         assert (found.dtype, found.tolist()) == (value.dtype, value.tolist())
+
+
+@pytest.mark.parametrize(
+    "space",
+    [{"a": (2, 3), "b": 4}, [2, (1,), ((2,), bool)], {"a": ((), bool), "b": (0,)}, [((1,), "u1")] * 2, [(2000,)]],
+)
+def test_rows_pickled_from_a_mould_are_pythons_own(space):
+    columns = make_episodes([9], obs=space)[0]["obs"]
+    for blob, row in zip(pickle_rows(columns), unbatch(columns), strict=True):
+        np.testing.assert_equal(pickle.loads(blob), row)
+        assert repr(pickle.loads(blob)) == repr(row)
 
 
 def carriers(trap):

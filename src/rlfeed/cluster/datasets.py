@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,9 +15,10 @@ from ray.data.block import BlockMetadata
 from ray.data.datasource import Datasource, ReadTask
 from ray.data.extensions import ArrowPythonObjectType, ArrowTensorArray
 
-from rlfeed.batch import Array, nest, unbatch
+from rlfeed.batch import Array, flatten, nest
 from rlfeed.cluster.connection import connect
 from rlfeed.errors import ConfigError
+from rlfeed.formats.pickles import pickle_rows
 from rlfeed.sampling.columns import Columns
 from rlfeed.store.index import offsets
 from rlfeed.store.partition import boundaries
@@ -111,7 +111,15 @@ def _to_arrow(values: Any) -> pa.Array:
             return ArrowTensorArray.from_numpy(values) if values.ndim > 1 else pa.array(values)
         if set(map(type, values)) <= {str, type(None)}:
             return pa.array(values, pa.large_string())
-    # As in RLlib's own tables, a step of a nested space is one dict or tuple of arrays.
-    # Ray's `from_objects` would use cloudpickle, which takes over twice as long.
-    cells = [pickle.dumps(cell) for cell in unbatch(values)]
-    return ArrowPythonObjectType().wrap_array(pa.array(cells, pa.large_binary()))
+    elif _fits_struct(values):
+        return pa.StructArray.from_arrays(list(map(_to_arrow, values.values())), list(values))
+    # As in RLlib's own tables, a step is one pickled dict or tuple. Ray's `from_objects` takes over twice as long.
+    return ArrowPythonObjectType().wrap_array(pa.array(pickle_rows(values), pa.large_binary()))
+
+
+def _fits_struct(values: Any) -> bool:
+    """A struct has no tuples, and Ray's batches flatten a matrix in one."""
+    return all(
+        leaf.ndim <= 2 and leaf.dtype.kind in "biuf" and all(isinstance(name, str) for name in key)
+        for key, leaf in flatten(values).items()
+    )

@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rlfeed import arrow
-from rlfeed.batch import nest, slice_rows, unbatch
+from rlfeed.batch import nest, slice_rows
 from rlfeed.export.base import Target
-from rlfeed.formats.pickles import pack
+from rlfeed.formats.pickles import deflate, pack, pickle_rows
 from rlfeed.sampling.columns import Columns
 from rlfeed.store.index import changes
 from rlfeed.store.view import View
@@ -66,7 +66,7 @@ class ParquetTarget(_Chunked):
         for name, values in chunk.items():
             metadata = None
             if not isinstance(values, np.ndarray):
-                array = pa.array(map(pack, unbatch(values)), pa.large_string())
+                array = pa.array(deflate(pickle_rows(values)), pa.large_string())
             elif values.dtype == object:
                 array = pa.array([v if v is None or isinstance(v, str) else pack(v) for v in values], pa.large_string())
             elif values.ndim == 1:

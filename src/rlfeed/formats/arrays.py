@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import zipfile
 import zlib
@@ -139,8 +140,12 @@ class _Hdf5Array:
             values = np.empty(self.shape, self.dtype)
             self._handle.read(self._h5py.h5s.ALL, self._h5py.h5s.ALL, values)
             return values
-        dataset = self._h5py.Dataset(self._handle)
-        return (dataset.asstr() if self._h5py.check_string_dtype(self.dtype) else dataset)[rows]
+        return self._dataset[rows]
+
+    @functools.cached_property
+    def _dataset(self) -> Any:
+        dataset = self._h5py.Dataset(self._handle, readonly=True)
+        return dataset.asstr() if self._h5py.check_string_dtype(self.dtype) else dataset
 
 
 class _NpzGroup(Group):

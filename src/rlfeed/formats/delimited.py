@@ -19,7 +19,7 @@ from rlfeed.config import CsvOptions
 from rlfeed.dtypes import narrowed
 from rlfeed.errors import DataError, brief
 from rlfeed.formats import pickles
-from rlfeed.formats.base import Format, Fragment, Reading, Split
+from rlfeed.formats.base import FRAGMENT_BYTES, Format, Fragment, Reading, Split
 from rlfeed.formats.cells import Columns
 from rlfeed.formats.csv_dialect import Dialect, find_dialect
 from rlfeed.formats.json_parser import LineParser
@@ -88,7 +88,7 @@ def _blocks(split: Split, dialect: Dialect, options: CsvOptions) -> Iterator[Any
             return
         split = Split(split.file)
     span, held = split.share(split.file.size), b""
-    for block in line_blocks(split.file, span.start, span.stop):
+    for block in line_blocks(split.file, span.start, span.stop, FRAGMENT_BYTES):
         data = held + block
         if options.encoding != "utf-8":
             data = held + str(block, options.encoding).encode()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -36,8 +36,9 @@ class Parquet(Format):
             check_unpacked_size(reading.name, size // 8, split.file.size, split.file.limits)
             if not rows:
                 return
-            # Threads cost more than they save on a small file.
-            batches = parquet.iter_batches(max(1, FRAGMENT_BYTES * rows // size), own, use_threads=size > 2**20)
+            # Each column of a fragment has a fixed cost, and threads cost more than they save on a small file.
+            fragment_bytes = FRAGMENT_BYTES * min(4, math.ceil(parquet.metadata.num_columns / 32))
+            batches = parquet.iter_batches(max(1, fragment_bytes * rows // size), own, use_threads=size > 2**20)
             for batch in batches:
                 yield from table_fragments(batch, row, reading)
                 row += len(batch)
@@ -53,8 +54,12 @@ def _decoded_bytes(group: pq.RowGroupMetaData) -> int:
 @contextmanager
 def _open(file: SourceFile, whole: bool) -> Iterator[pq.ParquetFile]:
     try:
-        with file.random_access() if whole or file.place.is_local else file.open() as source:
-            yield pq.ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+        with (
+            file.random_access() if whole or file.place.is_local else file.open() as source,
+            # A path would go through Arrow's search for a file system, which is slower than reading a tiny file.
+            pa.OSFile(source) if isinstance(source, str) else nullcontext(source) as stream,
+        ):
+            yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
     except Error:
         raise
     except (pa.ArrowException, OSError, ValueError) as error:

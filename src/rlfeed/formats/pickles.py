@@ -1,4 +1,4 @@
-"""Decodes RLlib's packed cells (base64 of LZ4 of a pickle) without running code from them."""
+"""RLlib's packed cells: base64 of LZ4 of a pickle. Decoding never runs code from them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import pickle
 import pickletools
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +17,13 @@ import lz4.frame
 import numpy as np
 import pybase64
 
-from rlfeed.batch import Array, Key, flatten, map_leaves, nest
+from rlfeed.batch import Array, Key, flatten, map_leaves, nest, unbatch
 from rlfeed.errors import DataError, brief
 
 PACKED_PREFIX = "BCJNG"
 """The LZ4 frame's magic number, in base64."""
 _LZ4_BEST_RATIO = 256
+_SMALL_PICKLE = 4096
 _KEPT_TEMPLATES = 1024
 
 
@@ -32,7 +33,21 @@ def is_packed(cell: object) -> bool:
 
 def pack(value: Any) -> str:
     """RLlib's packed form of arrays and plain containers."""
-    return pybase64.b64encode_as_string(lz4.frame.compress(pickle.dumps(value, protocol=5)))
+    return deflate([pickle.dumps(value, protocol=5)])[0]
+
+
+def deflate(blobs: Iterable[bytes]) -> list[str]:
+    return list(map(pybase64.b64encode_as_string, map(lz4.frame.compress, blobs)))
+
+
+def pickle_rows(columns: Any) -> list[bytes]:
+    """A pickle of each row of nested columns. Where they hold only numbers, the first is a mould for the rest."""
+    blobs = (pickle.dumps(row, protocol=5) for row in unbatch(columns))
+    first, leaves = next(blobs), flatten(columns)
+    if len(first) > _SMALL_PICKLE or any(leaf.dtype.kind not in "biuf" for leaf in leaves.values()):
+        return [first, *blobs]
+    template = _learn(first, next(unbatch(columns)), _vet(first))
+    return template.filled(first, leaves) if template else [first, *blobs]
 
 
 def inflate(cells: Sequence[Any], limit: int) -> list[bytes]:
@@ -68,7 +83,7 @@ def unpickle(blob: bytes) -> Any:
 
 def unpickle_alike(blobs: Sequence[bytes]) -> dict[Key, Array] | None:
     """Leaves of shape [len(blobs), ...], if the pickles differ only in their arrays' contents."""
-    if len(blobs[0]) > 4096 or len(set(map(len, blobs))) > 1:
+    if len(blobs[0]) > _SMALL_PICKLE or len(set(map(len, blobs))) > 1:
         return None
     unpickle(blobs[0])
     template = _template_for(blobs[0])
@@ -93,6 +108,13 @@ class _Template:
         return {
             key: rows[:, a:b].copy().view(dtype).reshape(len(blobs), *shape) for key, a, b, dtype, shape in self.leaves
         }
+
+    def filled(self, blob: bytes, leaves: dict[Key, Array]) -> list[bytes]:
+        """The inverse of `stacked`."""
+        rows = np.tile(np.frombuffer(blob, np.uint8), (len(next(iter(leaves.values()))), 1))
+        for key, start, stop, _, _ in self.leaves:
+            rows[:, start:stop] = np.ascontiguousarray(leaves[key]).reshape(len(rows), -1).view(np.uint8)
+        return list(rows.view(f"V{len(blob)}").ravel().tolist())
 
 
 _templates: dict[int, _Template] = {}

@@ -104,10 +104,9 @@ def _numbers(values: pa.Array) -> Array | None:
     """Equally shaped numbers as one array, else None."""
     kind = values.type
     if _is_list(kind):
-        if values.null_count or (width := _width(values)) is None:
+        if values.null_count or (items := _equally_long(values)) is None or (inner := _numbers(items)) is None:
             return None
-        inner = _numbers(values.flatten())
-        return None if inner is None else inner.reshape(len(values), width, *inner.shape[1:])
+        return inner.reshape(len(values), len(items) // len(values), *inner.shape[1:])
     if pa.types.is_decimal(kind):
         values = values.cast(pa.float64())
     elif not pa.types.is_primitive(kind) or pa.types.is_null(kind) or pa.types.is_time(kind):
@@ -116,11 +115,15 @@ def _numbers(values: pa.Array) -> Array | None:
     return None if array.dtype == object else array
 
 
-def _width(lists: pa.Array) -> int | None:
+def _equally_long(lists: pa.Array) -> pa.Array | None:
+    """The lists' items end to end, if there are lists and all have one length."""
+    if not len(lists):
+        return None
     if pa.types.is_fixed_size_list(lists.type):
-        return int(lists.type.list_size)
-    widths = np.diff(arrow.numbers(lists.offsets))
-    return int(widths[0]) if len(widths) and (widths == widths[0]).all() else None
+        return lists.flatten()
+    bounds = arrow.numbers(lists.offsets)
+    widths = bounds[1:] - bounds[:-1]
+    return lists.values.slice(bounds[0], bounds[-1] - bounds[0]) if (widths == widths[0]).all() else None
 
 
 def _python_values(values: pa.Array, field: pa.Field | None = None) -> list[Any]:

@@ -21,6 +21,8 @@ from rlfeed.store.index import CLOSING, DECLARED, ENDS, TEXT_ID, Runs, changes, 
 from rlfeed.store.segments import Piece
 
 _ODD = np.uint64(0x9E3779B97F4A7C15)
+_HASHED_AT_ONCE = 2**14
+"""Numbers. So few stay in the processor's cache through all the passes."""
 
 
 @dataclass
@@ -73,17 +75,19 @@ def hash_rows(leaves: dict[Key, Array]) -> Array:
     """A number a row, never 0, that depends on its values and not on their types."""
     total = np.zeros(len(next(iter(leaves.values()))), np.uint64)
     for key, leaf in leaves.items():
-        if leaf.dtype == object:
-            words = np.array([xxhash.xxh3_64_intdigest(arrow.dump(cell)) for cell in leaf], np.uint64)[:, None]
-        else:
-            words = _flat(leaf).astype(np.float64).view(np.uint64)
-        words += np.arange(words.shape[1], dtype=np.uint64) * _ODD + np.uint64(
-            xxhash.xxh32_intdigest(label(key).encode())
-        )
-        for shift in (32, 29):
-            words ^= words >> np.uint64(shift)
-            words *= _ODD
-        total += np.einsum("ij->i", words ^ (words >> np.uint64(32)))
+        is_object, salt = leaf.dtype == object, np.uint64(xxhash.xxh32_intdigest(label(key).encode()))
+        if is_object:
+            leaf = np.array([xxhash.xxh3_64_intdigest(arrow.dump(cell)) for cell in leaf], np.uint64)
+        rows = _flat(leaf)
+        salts = np.arange(rows.shape[1], dtype=np.uint64) * _ODD + salt
+        step = max(1, _HASHED_AT_ONCE // max(1, rows.shape[1]))
+        for start in range(0, len(rows), step):
+            part = rows[start : start + step]
+            words = (part if is_object else part.astype(np.float64).view(np.uint64)) + salts
+            for shift in (32, 29):
+                words ^= words >> np.uint64(shift)
+                words *= _ODD
+            total[start : start + step] += np.einsum("ij->i", words ^ (words >> np.uint64(32)))
     return total | np.uint64(1)
 
 

@@ -51,11 +51,12 @@ class Context:
 def stitch(runs: Runs, context: Context) -> tuple[Array, Array]:
     """The runs in episode order, and how many each episode has. Episodes come in order of first appearance."""
     in_files = np.lexsort((runs["position"], runs["record"], context.files))
-    groups = _groups(runs, context)
+    ids = codes(runs["id"])
+    groups = _groups(runs, context, ids)
     order = in_files[np.argsort(groups[in_files], kind="stable")]
     t = _with_closing_times(runs, order, groups)
-    order, lanes = _sort_by_time(runs, order, groups, t)
-    joined = _joins(runs, context, order, ~changes(groups[order], lanes)[1:], t)
+    order, lanes = _sort_by_time(runs, order, groups, np.where(ids > 0, t, np.nan))
+    joined = _joins(runs, context, ids, order, ~changes(groups[order], lanes)[1:], t)
     starts = np.flatnonzero(np.append(True, ~joined))
     if (alone := runs.has(CLOSING)[order[starts]]).any():
         raise UndecidedError("has an observation but no action, and closes no episode", order[starts[alone][0]])
@@ -92,9 +93,9 @@ def has_own_clock(runs: Runs, episodes: EpisodeTable) -> bool:
     return bool(((runs["t"] != places) & ~np.isnan(runs["t"])).any())
 
 
-def _groups(runs: Runs, context: Context) -> Array:
+def _groups(runs: Runs, context: Context, ids: Array) -> Array:
     """Equal for runs that could be of one episode."""
-    declared, ids = runs.has(DECLARED), codes(runs["id"])
+    declared = runs.has(DECLARED)
     per_file = declared | ((ids > 0) & (context.id_scope == "file"))
     keys = [
         np.where(declared, runs["record"], ids),
@@ -121,7 +122,7 @@ def _with_closing_times(runs: Runs, order: Array, groups: Array) -> Array:
 
 def _sort_by_time(runs: Runs, order: Array, groups: Array, t: Array) -> tuple[Array, Array]:
     """Sort each id's runs by `t`. Where a `t` repeats, the id is used again: each use gets a lane."""
-    group, start = groups[order], np.where(codes(runs["id"])[order] > 0, t[order], np.nan)
+    group, start = groups[order], t[order]
     end = start + runs["length"][order] - 1
     restarts = np.append(False, (group[1:] == group[:-1]) & (start[1:] <= end[:-1]))
     if not restarts.any():
@@ -143,7 +144,7 @@ def _sort_by_time(runs: Runs, order: Array, groups: Array, t: Array) -> tuple[Ar
     return order[final], lanes[final]
 
 
-def _joins(runs: Runs, context: Context, order: Array, candidates: Array, t: Array) -> Array:
+def _joins(runs: Runs, context: Context, ids: Array, order: Array, candidates: Array, t: Array) -> Array:
     """Whether each run in `order` but the last is continued by the next."""
     a, b = order[:-1], order[1:]
     closes = runs.has(CLOSING)[b]
@@ -151,7 +152,7 @@ def _joins(runs: Runs, context: Context, order: Array, candidates: Array, t: Arr
     candidates = candidates & ~was_closed
     declared = candidates & runs.has(DECLARED)[a]
     flagged = runs.has(ENDS)[a] & ~closes
-    has_id, other_file = codes(runs["id"])[a] > 0, context.files[a] != context.files[b]
+    has_id, other_file = ids[a] > 0, context.files[a] != context.files[b]
     stored = runs["final_obs"][a] != 0
     proved = stored & (runs["final_obs"][a] == runs["first_obs"][b])
     step = t[b] - (t[a] + runs["length"][a] - 1)
@@ -167,7 +168,7 @@ def _joins(runs: Runs, context: Context, order: Array, candidates: Array, t: Arr
         if (recurs & flagged).any():
             joined &= ~in_doubt  # an id that is used again after its end shows that ids are per file
         elif in_doubt.any():
-            _require_flags_to_decide(runs, context, a[in_doubt], b[in_doubt])
+            _require_flags_to_decide(runs, context, ids, a[in_doubt], b[in_doubt])
     return joined
 
 
@@ -191,13 +192,12 @@ def _skipped_between(runs: Runs, context: Context, a: Array, b: Array, counted: 
     return cut
 
 
-def _require_flags_to_decide(runs: Runs, context: Context, a: Array, b: Array) -> None:
+def _require_flags_to_decide(runs: Runs, context: Context, ids: Array, a: Array, b: Array) -> None:
     """Where the recorder flags ends, an unflagged id goes on. But two files that both open with id 0 may not."""
     undecided = np.ones(len(a), bool)
     if runs.has(ENDS | CLOSING).any():
         opening = np.full(context.files.max() + 1, NEW)
         np.minimum.at(opening, context.files, runs["record"])
-        ids = codes(runs["id"])
         opens = runs["record"] == opening[context.files]
         opens_file = np.isin(
             context.files.astype(np.int64) << 32 | ids, (context.files.astype(np.int64) << 32 | ids)[opens]

@@ -12,7 +12,7 @@ from rlfeed.dtypes import blanks
 from rlfeed.errors import ConfigError, suggestion
 from rlfeed.sampling import kernels
 from rlfeed.sampling.steps import Cursor, Steps
-from rlfeed.store.index import TERMINATED, TRUNCATED, offsets, ranges
+from rlfeed.store.index import TERMINATED, TRUNCATED, offsets
 from rlfeed.store.schema import SUCCESSOR_MASK
 from rlfeed.store.view import View
 
@@ -21,6 +21,7 @@ Leaves = dict[Key, Array]
 Plan = Mapping[str, tuple[str, Cursor]]
 """For each column to make: the column to read, and where."""
 _SCAN_BYTES = 4 * 2**20
+_LONG_STRETCH = 4
 _FLAG_BITS = {"terminateds": np.uint8(TERMINATED), "truncateds": np.uint8(TRUNCATED)}
 
 
@@ -70,12 +71,8 @@ class Columns:
 
     def stretches(self, names: Sequence[str], episodes: Array, starts: Array, lengths: Array) -> Leaves:
         """Consecutive steps of each of these episodes, end to end. A missing successor is blank."""
-        if len(episodes) == 1:
-            episode, t = episodes.repeat(lengths[0]), np.arange(starts[0], starts[0] + lengths[0])
-        else:
-            episode, t = episodes.repeat(lengths), ranges(starts, lengths)
-        at = self.steps.locate(episode, t)
-        leaves = self.read({name: (name, at) for name in names}, adjacent=True)
+        at = self.steps.walk(episodes, starts, lengths)
+        leaves = self.read({name: (name, at) for name in names}, adjacent=len(at.t) >= _LONG_STRETCH * len(episodes))
         if SUCCESSOR_MASK in names:
             for key, leaf in leaves.items():
                 if key[0] == "new_obs":

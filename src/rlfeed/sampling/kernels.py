@@ -18,6 +18,7 @@ ROW_BITS = 32
 """A row's code is `slot << ROW_BITS | row`. Code 0 is a row of zeros, for padding."""
 UNUSUAL = 2**40
 _ROWS_AHEAD = 16
+_PREFETCHED_BYTES = 2304
 _LANES = 512
 _BLOCK = 64
 
@@ -112,6 +113,17 @@ def divide(values: Array, starts: Array, guide: Array, shift: int, parts: Array,
         parts[i], rests[i] = part, values[i] - starts[part]
 
 
+@compiled
+def spread(episodes: Array, starts: Array, lengths: Array, episode: Array, t: Array) -> None:
+    """The episode and the t of each step, for `lengths` steps from `starts` on in each of `episodes`."""
+    done = np.uint64(0)
+    for i in range(len(episodes)):
+        number, start = episodes[i], starts[i]
+        for step in range(lengths[i]):
+            episode[done + np.uint64(step)], t[done + np.uint64(step)] = number, start + step
+        done += np.uint64(lengths[i])
+
+
 @inlined
 def _run_holding(head: int, runs: int, step: int) -> Any:
     """The address of the run that holds a step at or past the end of its episode's first run."""
@@ -188,7 +200,7 @@ def _copy_stretches(rows: int, bases: int, width: int, out: int, start: int, sto
         while end < stop and load(rows + 8 * end) == code + end - start:
             end += 1
         later = _address(rows, start + ahead, bases, width)
-        for offset in range(0, min((end - start) * width + 63, 512), 64):
+        for offset in range(0, min((end - start) * width + 63, _PREFETCHED_BYTES), 64):
             prefetch(later + offset)
         copy(out + start * width, _address(rows, start, bases, width), (end - start) * width)
         start = end
@@ -201,7 +213,10 @@ def gather(jobs: Array, samples: int, out: Array, adjacent: bool) -> None:
     All columns advance together, a block of samples at a time, and prefetch the next block: so `new_obs`
     finds the lines that `obs` has just loaded. `adjacent` says that rows mostly follow each other.
     """
-    block = _BLOCK * 64 if adjacent and jobs[:, 1].max() == 1 else max(1, _BLOCK // jobs[:, 1].max())
+    most = 1
+    for job in range(len(jobs)):  # with `ndarray.max`, loading this kernel would import SciPy
+        most = max(most, jobs[job, 1])
+    block = _BLOCK * 64 if adjacent and most == 1 else max(1, _BLOCK // most)
     for first in range(0, samples, block):
         for job in range(len(jobs)):
             rows, count, bases, width = jobs[job, 0], jobs[job, 1], jobs[job, 2], jobs[job, 3]

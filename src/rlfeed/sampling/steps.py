@@ -41,13 +41,20 @@ class Steps:
         self._leaves = {key: (spec, math.prod(spec.shape) * spec.dtype.itemsize) for key, spec in view.schema.items()}
         self._zeros = np.zeros(max(width for _, width in self._leaves.values()), np.uint8)
         self._slot_addresses: dict[Key, int] = {}
-        self._buffers = Buffers()
+        self._buffers, self._cursor_buffers = Buffers(), Buffers()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Steps, (self.view,)  # addresses mean nothing in another process
 
+    def walk(self, episodes: Array, starts: Array, lengths: Array) -> Cursor:
+        """Consecutive steps of each of these episodes, end to end."""
+        episode, t = self._pair(int(lengths.sum()))
+        # Copies, so that one compiled signature serves read-only and strided arrays too.
+        kernels.spread(episodes.astype(np.int64), starts.astype(np.int64), lengths.astype(np.int64), episode, t)
+        return self.locate(episode, t)
+
     def locate(self, episode: Array, t: Array) -> Cursor:
-        rows, nexts = np.empty((2, t.size), np.int64)
+        rows, nexts = self._pair(t.size)
         endings: Array = np.empty(t.size, np.uint8)
         kernels.locate(self._episodes, self._runs, episode, t.reshape(-1), rows, nexts, endings)
         if t.ndim > 1:
@@ -82,6 +89,9 @@ class Steps:
                 self._objects(key, rows) if dtype.hasobject else np.ndarray(rows.shape + shape, dtype, out, start)
             )
         return arrays
+
+    def _pair(self, count: int) -> Array:
+        return self._cursor_buffers.take(16 * count).view(np.int64).reshape(2, count)
 
     def _map(self, key: Key, numbers: Array) -> int:
         store, spec = self.view.store, self._leaves[key][0]

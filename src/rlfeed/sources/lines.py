@@ -12,21 +12,23 @@ OVERHANG_BYTES = 2**20
 """How far past a part's end to look for the end of its last line, at the first try."""
 
 
-def line_blocks(file: SourceFile, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
-    """Blocks that end at a line's end, of the lines that begin in [start, stop).
+def line_blocks(
+    file: SourceFile, start: int = 0, stop: int | None = None, size: int = BLOCK_BYTES
+) -> Iterator[memoryview]:
+    """Blocks of about `size` bytes that end at a line's end, of the lines that begin in [start, stop).
 
     Only a plain file can be read in parts.
     """
     if file.is_plain:
-        return _ranged_blocks(file, start, file.size if stop is None else stop)
-    return _streamed_blocks(file)
+        return _ranged_blocks(file, start, file.size if stop is None else stop, size)
+    return _streamed_blocks(file, size)
 
 
-def _ranged_blocks(file: SourceFile, start: int, stop: int) -> Iterator[memoryview]:
+def _ranged_blocks(file: SourceFile, start: int, stop: int, usual: int) -> Iterator[memoryview]:
     position = _next_line_start(file, start - 1, stop) if start else 0
     if position < stop:
         stop = _next_line_start(file, stop - 1, stop + file.limits.line_bytes + 1)
-    size = BLOCK_BYTES
+    size = usual
     while position < stop:
         data = file.read_range(position, min(position + size, stop))
         end = (
@@ -39,7 +41,7 @@ def _ranged_blocks(file: SourceFile, start: int, stop: int) -> Iterator[memoryvi
         yield memoryview(data)[:end]
         position += end
         # Short lines become many objects, which should stay in cache. Long ones want fewer, larger blocks.
-        size = BLOCK_BYTES if b"\n" in data[: 2**14] else 8 * BLOCK_BYTES
+        size = usual if b"\n" in data[: 2**14] else 8 * BLOCK_BYTES
 
 
 def _next_line_start(file: SourceFile, position: int, limit: int) -> int:
@@ -53,13 +55,13 @@ def _next_line_start(file: SourceFile, position: int, limit: int) -> int:
     return limit
 
 
-def _streamed_blocks(file: SourceFile) -> Iterator[memoryview]:
+def _streamed_blocks(file: SourceFile, size: int) -> Iterator[memoryview]:
     with file.open() as stream:
-        while data := stream.read(BLOCK_BYTES):
+        while data := stream.read(size):
             block = bytearray(data)
             while not block.endswith(b"\n") and (rest := stream.readline(BLOCK_BYTES)):
                 block += rest
-                _check_length(file, len(block) - BLOCK_BYTES)
+                _check_length(file, len(block) - size)
             yield memoryview(bytes(block))
 
 

@@ -7,6 +7,7 @@ import itertools
 from dataclasses import dataclass
 from typing import Any
 
+import lz4.frame
 import numpy as np
 import pyarrow as pa
 import xxhash
@@ -30,7 +31,9 @@ class View:
     lengths: Array
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return View, (self.store, self.numbers, self.starts, self.lengths)
+        # Differences mostly repeat, so a view of a million episodes is small enough for a Ray task.
+        differences = np.diff([self.numbers, self.starts, self.lengths], prepend=0).astype(np.int64)
+        return _unpickled, (self.store, lz4.frame.compress(differences.tobytes()))
 
     @classmethod
     def whole(cls, store: Store) -> View:
@@ -247,6 +250,10 @@ class View:
         _, appears, inverse = np.unique(uses << 32 | ids, return_index=True, return_inverse=True)
         numbers: Array = np.argsort(np.argsort(appears))[inverse]
         return numbers
+
+
+def _unpickled(store: Store, differences: bytes) -> View:
+    return View(store, *np.frombuffer(lz4.frame.decompress(differences), np.int64).reshape(3, -1).cumsum(axis=1))
 
 
 def _integers_if_possible(texts: pa.Array) -> pa.Array:
