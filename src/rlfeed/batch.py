@@ -68,7 +68,7 @@ def nest(leaves: Mapping[Key, Any]) -> Any:
 def map_leaves(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     """Apply `function` to the matching leaves of trees of one structure."""
     if isinstance(tree, dict):
-        return {k: map_leaves(function, v, *(o[k] for o in others)) for k, v in tree.items()}
+        return {k: map_leaves(function, v, *[o[k] for o in others] if others else ()) for k, v in tree.items()}
     if isinstance(tree, tuple):
         return tuple(map_leaves(function, *children) for children in zip(tree, *others, strict=True))
     return function(tree, *others)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 from ray.rllib.models import ModelCatalog
 from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, SampleBatch, concat_samples
-from ray.rllib.utils.spaces.space_utils import clip_action, flatten_to_single_ndarray, normalize_action
+from ray.rllib.utils.spaces.space_utils import clip_action, flatten_to_single_ndarray
 
-from rlfeed.batch import Batch, slice_rows, unbatch
+from rlfeed.batch import Array, Batch, map_leaves, slice_rows, unbatch
 from rlfeed.errors import ConfigError
 from rlfeed.store.index import changes
 
@@ -53,7 +54,16 @@ def scaled_actions(actions: Any, struct: Any, config: Any) -> Any:
             "If they are the policy's own outputs, set `actions_in_input_normalized=True`."
         )
     actions = clip_action(actions, struct) if config.get("clip_actions") else actions
-    return normalize_action(actions, struct) if normalizes else actions
+    return map_leaves(_squashed, actions, struct) if normalizes else actions
+
+
+def _squashed(actions: Array, space: Any) -> Array:
+    """RLlib's `normalize_action` gives NaN for an unbounded or a fixed dimension, and doesn't shift integers."""
+    if not isinstance(space, Box) or not space.is_bounded():
+        return actions
+    if np.dtype(space.dtype).kind in "iu":
+        return np.asarray(actions - space.low)
+    return np.asarray((actions - space.low) * 2 / np.where(space.high > space.low, space.high - space.low, 1) - 1)
 
 
 def _preprocessed(obs: Any, policy: Any, worker: Any) -> Any:

@@ -16,7 +16,7 @@ from scipy import stats
 import rlfeed
 from rlfeed.sampling.order import derive, shuffled
 from rlfeed.testing import make_episodes
-from tests.support import joined, of
+from tests.support import joined, of, python
 
 
 def ids(count, first=0):
@@ -200,3 +200,12 @@ def test_a_block_shuffle_gives_each_sample_once_from_few_blocks(size):
     if size == 20_000:
         assert first != second
         assert 10 <= len({value // 100 for value in first[:1000]}) <= 20
+
+
+def test_kept_kernels_load_without_the_compiler(tmp_path):
+    of(make_episodes()).save(tmp_path)
+    code = (
+        f"import sys, rlfeed; next(rlfeed.load({str(tmp_path)!r}).batches(2)); print('numba.np.linalg' in sys.modules)"
+    )
+    python("-c", code)
+    assert python("-c", code).stdout.strip() == "False"

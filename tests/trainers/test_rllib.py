@@ -143,9 +143,21 @@ def test_actions_are_scaled_exactly_once(old, normalized, normalize, expected, b
     assert set((read(algorithm) if old else next_batches(algorithm)[0])["actions"].ravel().tolist()) == {expected}
 
 
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize("space", [None, Box(0, np.inf, (2,)), Box(np.float32([0, 3]), np.float32([8, 3]))])
+def test_unbounded_and_fixed_actions_come_back_from_the_policys_range(old, space, build):
+    data = of({"obs": np.zeros((5, 1)), "actions": np.tile([6.0, 3.0], (5, 1)), "rewards": np.zeros(5)})
+    algorithm = build(small(old=old, action_space=space), data)
+    algorithm.train()
+    action = np.asarray((read(algorithm) if old else next_batches(algorithm)[0])["actions"][0])
+    assert unsquash_action(action, algorithm.config.action_space).tolist() == [6, 3]
+
+
 def test_what_would_train_on_wrong_numbers_is_refused(build):
     with pytest.raises(rlfeed.ConfigError, match="n_step"):
         with_data(small("cql", "Pendulum-v1").training(n_step=3), PENDULUM)
+    with pytest.raises(rlfeed.ConfigError, match="within bounds"):
+        with_data(small("cql"), PENDULUM)
     with pytest.raises(rlfeed.ConfigError, match="continuous"):
         with_data(small("iql", "CartPole-v1"), CARTPOLE)
     with pytest.raises(rlfeed.ConfigError, match="changes the rewards"):

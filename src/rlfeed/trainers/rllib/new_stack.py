@@ -36,6 +36,11 @@ def check_settings(config: Any, episodes: Episodes) -> None:
         )
     if "new_obs" in needed_columns(config) and not isinstance(config.action_space, Box):
         raise ConfigError(f"RLlib's CQL and IQL take continuous actions only, not {config.action_space}.")
+    if "new_obs" in needed_columns(config) and not config.action_space.is_bounded():
+        raise ConfigError(
+            "RLlib's CQL and IQL policies act within bounds, and neither the data nor the config has any. "
+            "Give `.environment(action_space=Box(low, high, shape))`."
+        )
     if config.offline_evaluation_interval and not config.evaluation_config:
         raise ConfigError("RLlib reads offline evaluation data itself. Give it an `input_` in `evaluation_config`.")
     if len(needed_columns(config)) > 2 and not episodes.view.has_rewards:
