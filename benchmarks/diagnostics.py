@@ -26,7 +26,7 @@ def command(*arguments):
 def metering(folder):
     config, times = make_config(data.write_json(folder / "a.json", data.steps(500_000))), {False: [], True: []}
     files = data_files(survey(config), config)
-    for profile in [False, True] * 25:
+    for profile in [False, True, True, False] * 25:
         builder = Builder(Folder(Place(str(folder / "metered")), False), config, LocalRunner(), profile=profile)
         times[profile].append(seconds(lambda builder=builder: builder.from_files(*files), 1))
         shutil.rmtree(folder / "metered")

@@ -47,14 +47,17 @@ def appends(folder):
         write(number)
     stores = iter(range(3))
     whole = seconds(lambda: rlfeed.shard(logs, folder / f"store{next(stores)}", 4))
-    before = rate(rlfeed.load(folder / "store0").batches(256, rlfeed.Windows(32), epochs=None), 256 * 32)
     times = []
     for number in range(100, 200):
         write(number)
         times.append(seconds(lambda: rlfeed.shard(logs, folder / "store0", 4), 1))
     yield compare("Appending 1% to 3M steps", np.median(times[:5]), "all of it", whole, 10)
-    after = rate(rlfeed.load(folder / "store0").batches(256, rlfeed.Windows(32), epochs=None), 256 * 32)
-    yield compare("Windows after 100 appends", after, "before", before, None, "steps/s")
+    rlfeed.shard(logs, folder / "fresh", 4)
+    grown, fresh = (
+        rate(rlfeed.load(folder / name).batches(256, rlfeed.Windows(32), epochs=None), 256 * 32)
+        for name in ("store0", "fresh")
+    )
+    yield compare("Windows after 100 appends", grown, "a fresh store of the same files", fresh, None, "steps/s")
 
     for number in range(32, 200):
         (logs / f"{number}.json").unlink()

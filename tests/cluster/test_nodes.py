@@ -15,13 +15,9 @@ import ray
 
 import rlfeed
 from rlfeed.testing import assert_same_episodes, local_ray, make_episodes
-from tests.support import cli, joined, python, s3, writers
+from tests.support import UNSHARE, cli, joined, needs_namespaces, python, s3, writers
 
-UNSHARE = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
 MADE = make_episodes([300] * 16)
-needs_namespaces = pytest.mark.skipif(
-    sys.platform != "linux" or subprocess.call([*UNSHARE, "true"]), reason="can't make a mount namespace here"
-)
 pytestmark = needs_namespaces
 
 

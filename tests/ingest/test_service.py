@@ -1,4 +1,3 @@
-import errno
 import gzip
 import json
 import os
@@ -19,10 +18,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rlfeed
-from rlfeed import arrow
 from rlfeed.ingest.draft import Draft
 from rlfeed.testing import assert_same_episodes, make_episodes, strategies, to_steps
-from tests.support import LONG, lengths, line, observed, python, s3, write_lines, writers
+from tests.support import LONG, UNSHARE, lengths, line, needs_namespaces, observed, python, s3, write_lines, writers
 
 
 @pytest.fixture
@@ -213,20 +211,39 @@ def test_an_interrupted_run_goes_on_where_it_stopped(logs, out, monkeypatch):
     assert (list(out.glob("segments/*")), list(out.glob("work/*"))) == (written, [])
 
 
-def test_a_full_disk_leaves_the_last_version_whole(logs, out, monkeypatch):
-    rlfeed.shard(logs, out)
-    add(logs, "2", 3, 2)
+FULL_DISK = """
+import os, subprocess, sys, rlfeed
+first, second, disk = sys.argv[1:]
+subprocess.check_call(["mount", "-t", "tmpfs", "-o", "size=1m", "none", disk])
+out = f"{disk}/store"
+steps = rlfeed.shard(first, out).steps
+free = os.statvfs(disk).f_bavail
+for room in range(free):  # so that the disk fills at each write in turn
+    with open(f"{disk}/other", "wb") as other:
+        other.write(bytes((os.statvfs(disk).f_bavail - room) * os.statvfs(disk).f_bsize))
+    try:
+        print(rlfeed.shard([first, second], out).steps)
+        break
+    except rlfeed.StorageError as error:
+        print(error)
+    os.remove(f"{disk}/other")
+    assert (rlfeed.load(out).num_steps, rlfeed.verify(out)) == (steps, [])
+    rlfeed.gc(out)
+assert rlfeed.verify(out) == []
+"""
 
-    def no_room(stream, *_):
-        stream.write(b"half")
-        raise OSError(errno.ENOSPC, "No space left on device")
 
-    with monkeypatch.context() as patch:
-        patch.setattr(arrow, "write_table", no_room)
-        with pytest.raises(rlfeed.StorageError, match="No space"):
-            rlfeed.shard(logs, out)
-    assert (rlfeed.load(out).num_steps, rlfeed.verify(out), len(list(out.glob("segments/*")))) == (2, [], 1)
-    assert rlfeed.shard(logs, out).steps == 3
+@needs_namespaces
+def test_a_full_disk_leaves_the_last_version_whole(tmp_path):
+    logs = [writers.sample_batches(make_episodes([200], seed=n), tmp_path / f"{n}.json", first_id=n) for n in range(2)]
+    (tmp_path / "disk").mkdir()
+    done = subprocess.run(
+        [*UNSHARE, sys.executable, "-c", FULL_DISK, *logs, tmp_path / "disk"], capture_output=True, text=True
+    )
+    assert not done.returncode, done.stderr
+    *failures, steps = done.stdout.splitlines()
+    assert (steps, all("No space" in failure for failure in failures)) == ("400", True)
+    assert all(any(name in failure for failure in failures) for name in ("segments/", "index/", "rlfeed-000002.json"))
 
 
 KILLED = """

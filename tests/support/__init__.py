@@ -16,6 +16,10 @@ DATA = ROOT / "tests" / "data"
 SHARED = ROOT.parent / "shared" / "data"
 LONG = bool(os.environ.get("RLFEED_TEST_LONG"))
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the public recordings are not beside this checkout")
+UNSHARE = ["unshare", "--mount", *([] if os.geteuid() == 0 else ["--map-root-user"])]
+needs_namespaces = pytest.mark.skipif(
+    sys.platform != "linux" or subprocess.call([*UNSHARE, "true"]), reason="can't make a mount namespace here"
+)
 
 
 def of(episodes, **settings):

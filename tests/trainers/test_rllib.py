@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -18,7 +19,7 @@ from ray.rllib.utils.spaces.space_utils import unsquash_action
 import rlfeed
 from rlfeed.testing import make_episodes
 from rlfeed.trainers.rllib import with_data
-from tests.support import DATA, line, of, write_lines
+from tests.support import DATA, line, of, python, s3, write_lines
 
 pytestmark = [pytest.mark.usefixtures("ray"), pytest.mark.filterwarnings("ignore")]
 OLD = {"enable_rl_module_and_learner": False, "enable_env_runner_and_connector_v2": False}
@@ -205,6 +206,31 @@ def test_tune_with_relative_paths_and_a_moved_experiment(tmp_path, monkeypatch):
     restored.train()
     assert restored.learner_group._learner._batches.feed.position == 3 * 60
     restored.stop()
+
+
+RESTORE = """
+import sys
+from ray.rllib.algorithms.algorithm import Algorithm
+from rlfeed.testing import local_ray
+with local_ray():
+    print(Algorithm.from_checkpoint(sys.argv[1]).train()["training_iteration"])
+"""
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_credentials_reach_a_trial_but_not_its_files(loaded, bucket, tmp_path):
+    url, settings = f"{bucket.url}/store", {"storage_options": bucket.options}
+    rlfeed.shard(CARTPOLE, url, **settings)
+    config = small(env="CartPole-v1")
+    config = with_data(config, rlfeed.load(url, **settings)) if loaded else with_data(config, url, **settings)
+    run = tune.RunConfig("bc", str(tmp_path), stop={"training_iteration": 1}, verbose=0)
+    (result,) = tune.Tuner("BC", param_space=config, run_config=run).fit()
+    written = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+    assert (bucket.url.encode() in written, s3.SECRET.encode() in written) == (True, False)
+    assert s3.SECRET.encode().hex().encode() not in written  # as Tune keeps pickles in JSON
+    if not loaded:
+        done = python("-c", RESTORE, result.checkpoint.path, env=os.environ | bucket.environment)
+        assert done.stdout.split()[-1] == "2"
 
 
 class TestOldStack:

@@ -81,7 +81,7 @@ def _blocks(split: Split, dialect: Dialect, options: CsvOptions) -> Iterator[Any
     if options.encoding.lower().replace("-", "") not in ("utf8", "utf8sig", "ascii", "latin1", "cp1252"):
         if not split.part:
             with split.file.open() as stream:
-                yield stream.read().decode(options.encoding).encode()
+                yield _as_utf8(stream.read(), options.encoding)
         return
     if options.multiline:
         if split.part:
@@ -89,9 +89,7 @@ def _blocks(split: Split, dialect: Dialect, options: CsvOptions) -> Iterator[Any
         split = Split(split.file)
     span, held = split.share(split.file.size), b""
     for block in line_blocks(split.file, span.start, span.stop, FRAGMENT_BYTES):
-        data = held + block
-        if options.encoding != "utf-8":
-            data = held + str(block, options.encoding).encode()
+        data = held + (block if options.encoding == "utf-8" else _as_utf8(block, options.encoding))
         is_open = dialect.quote.encode() in data and data.count(dialect.quote.encode()) % 2
         held = data if is_open and len(data) < split.file.limits.line_bytes else b""
         if not held:
@@ -100,6 +98,13 @@ def _blocks(split: Split, dialect: Dialect, options: CsvOptions) -> Iterator[Any
         raise DataError("has a line break inside quotes. Set `csv_options: {multiline: true}`.")
     if held:
         yield held
+
+
+def _as_utf8(data: bytes | memoryview, encoding: str) -> bytes:
+    try:
+        return str(data, encoding).encode()
+    except UnicodeError as error:
+        raise DataError(f"is not {encoding} text throughout: {error}") from None
 
 
 def _parse(

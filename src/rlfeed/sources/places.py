@@ -28,6 +28,11 @@ def redact(text: str) -> str:
     return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
 
 
+def credentials_in(options: Mapping[str, Any]) -> list[str]:
+    values = (value for key, value in flatten(options).items() if _SECRET_NAMES.search(str(key)))
+    return [value for value in values if isinstance(value, str) and len(value) > 3]
+
+
 @dataclass(frozen=True)
 class Place:
     """`path` on the file system that serves `url`. A local place has no `url`."""
@@ -110,10 +115,8 @@ class Place:
             raise StorageError(f"{self.name}: {cause}") from None
 
     def _scrub(self, text: str) -> str:
-        secrets = [v for k, v in flatten(self.options).items() if _SECRET_NAMES.search(str(k))]
-        for secret in secrets + [os.environ.get(name) for name in _SECRET_VARIABLES]:
-            if isinstance(secret, str) and len(secret) > 3:
-                text = text.replace(secret, "***")
+        for secret in credentials_in({**self.options, **{name: os.environ.get(name) for name in _SECRET_VARIABLES}}):
+            text = text.replace(secret, "***")
         return redact(text)
 
     def _connect(self) -> tuple[Any, str]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from rlfeed.config import make_config
 from rlfeed.episodes import Episodes, load
+from rlfeed.sources.places import credentials_in
+from rlfeed.trainers.rllib.sealed import Sealed
 
 KEY = "rlfeed"
 
@@ -16,9 +18,12 @@ class DataSource:
     """Names the data without holding it, so that a trial or a restored checkpoint loads it anew."""
 
     def __init__(self, source: Any, settings: Mapping[str, Any], options: Mapping[str, Any] | None = None) -> None:
-        self._source = (
-            load(source, **settings) if isinstance(source, Episodes) else make_config(source, **settings).anchored()
-        )
+        if isinstance(source, Episodes):
+            storage = load(source, **settings).view.store.fetcher.folder.place.options
+        else:
+            source = make_config(source, **settings).anchored()
+            storage = source.storage_options
+        self._source = Sealed(source, credentials_in(storage))
         self.options = dict(options or {})
         self._drawn_seed = secrets.randbits(31)
 
@@ -30,7 +35,7 @@ class DataSource:
         return "rlfeed.DataSource"
 
     def load(self) -> Episodes:
-        return load(self._source)
+        return load(self._source.open())
 
     def seed(self, config: Any) -> int:
         """The config's seed, or else one that all workers and later checkpoints share."""
