@@ -154,6 +154,15 @@ def test_unbounded_and_fixed_actions_come_back_from_the_policys_range(old, space
     assert unsquash_action(action, algorithm.config.action_space).tolist() == [6, 3]
 
 
+@pytest.mark.parametrize("old", [False, True])
+def test_an_environment_that_comes_late_or_only_for_evaluation(old, build):
+    with pytest.raises(rlfeed.ConfigError, match="chosen after"):
+        build(with_data(small(old=old), PENDULUM).environment("Pendulum-v1"))
+    build(with_data(small(old=old), CARTPOLE).environment("CartPole-v1")).train()
+    config = small(old=old).evaluation(evaluation_config={"env": "Pendulum-v1"})
+    assert with_data(config, PENDULUM).action_space == Box(-2, 2, (1,))
+
+
 def test_what_would_train_on_wrong_numbers_is_refused(build):
     with pytest.raises(rlfeed.ConfigError, match="n_step"):
         with_data(small("cql", "Pendulum-v1").training(n_step=3), PENDULUM)

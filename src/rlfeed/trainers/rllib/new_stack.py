@@ -18,7 +18,7 @@ from rlfeed.episodes import Episodes
 from rlfeed.errors import ConfigError
 from rlfeed.trainers.rllib.batches import LearnerBatches, needed_columns
 from rlfeed.trainers.rllib.source import KEY
-from rlfeed.trainers.rllib.spaces import check_fit
+from rlfeed.trainers.rllib.spaces import check_environment, check_fit
 
 
 def check_settings(config: Any, episodes: Episodes) -> None:
@@ -56,6 +56,7 @@ class FeedData(OfflineData):  # type: ignore[misc]
         self.iter_batches_kwargs: dict[str, Any] = {}
         self.learner_handles: list[Any] = []
         self._episodes = config.input_config[KEY].load()
+        check_environment(config, config.input_config[KEY].environment)
         check_settings(config, self._episodes)
         self._sent = ray.put(self._episodes) if config.num_learners else self._episodes
 

@@ -14,7 +14,7 @@ from rlfeed.rllib_batches import for_worker, policy_of
 from rlfeed.sampling.order import derive
 from rlfeed.sampling.records import RecordFeed
 from rlfeed.trainers.rllib.source import KEY, DataSource
-from rlfeed.trainers.rllib.spaces import check_fit
+from rlfeed.trainers.rllib.spaces import check_environment, check_fit
 
 
 class FeedReader(InputReader):  # type: ignore[misc]
@@ -26,6 +26,8 @@ class FeedReader(InputReader):  # type: ignore[misc]
     def __init__(self, ioctx: Any) -> None:
         self._ioctx, config = ioctx, ioctx.config
         data = ioctx.input_config.get(KEY) or DataSource(ioctx.input_config, {})
+        if KEY in ioctx.input_config and config.action_space is not None:
+            check_environment(config, data.environment)
         workers = config.get("num_env_runners", 0) if ioctx.worker is None else ioctx.worker.num_workers
         self.feeds: dict[str, RecordFeed] = {}
         episodes = data.load()

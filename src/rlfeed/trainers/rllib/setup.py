@@ -11,7 +11,7 @@ from rlfeed.trainers.rllib.new_stack import FedLearner, FeedData, check_settings
 from rlfeed.trainers.rllib.old_stack import FeedReader
 from rlfeed.trainers.rllib.restoring import Restoring
 from rlfeed.trainers.rllib.source import KEY, DataSource
-from rlfeed.trainers.rllib.spaces import fill_in_spaces
+from rlfeed.trainers.rllib.spaces import environment_of, fill_in_spaces
 
 C = TypeVar("C")
 
@@ -24,7 +24,7 @@ def with_data(config: C, source: Any, *, weights: Any = None, shuffle: Any = Tru
     """
     fed: Any = config.copy(copy_frozen=False)  # type: ignore[attr-defined]
     data = DataSource(source, settings, {"weights": weights, "shuffle": shuffle})
-    episodes = data.load()
+    episodes, data.environment = data.load(), environment_of(fed)
     if fed.enable_rl_module_and_learner:
         fill_in_spaces(fed, episodes)
         fed.offline_data(

@@ -25,6 +25,8 @@ class DataSource:
             storage = source.storage_options
         self._source = Sealed(source, credentials_in(storage))
         self.options = dict(options or {})
+        self.environment: Any = None
+        """The one that the config had when its spaces were settled."""
         self._drawn_seed = secrets.randbits(31)
 
     def __deepcopy__(self, _: Any) -> DataSource:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import Any
 
 import numpy as np
@@ -12,22 +13,32 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 from rlfeed.batch import Key, column, flatten, label, nest
 from rlfeed.episodes import Episodes
-from rlfeed.errors import DataError
+from rlfeed.errors import ConfigError, DataError
 
 
 def fill_in_spaces(config: Any, episodes: Episodes) -> None:
     """An offline config has no env runners to ask, so take its spaces from the environment, or else the data."""
     if config.observation_space is not None and config.action_space is not None:
         return
-    if config.env is None:
-        found = _space_of(episodes, "obs"), _space_of(episodes, "actions")
-    else:
-        env = Algorithm._get_env_id_and_creator(config.env, config)[1](EnvContext(config.env_config, worker_index=0))
-        found = env.observation_space, env.action_space
-        env.close()
+    found = _environments_spaces(config) or (_space_of(episodes, "obs"), _space_of(episodes, "actions"))
     given = config.observation_space, config.action_space
     obs, actions = (ours if theirs is None else theirs for theirs, ours in zip(given, found, strict=True))
     config.environment(observation_space=obs, action_space=actions)
+
+
+def environment_of(config: Any) -> Any:
+    """The config's environment, or else the one that it evaluates in."""
+    return config.env or (config.evaluation_config or {}).get("env", None)
+
+
+def check_environment(config: Any, earlier: Any) -> None:
+    """Actions are scaled by the space that `with_data` saw, and an environment would scale them back by its own."""
+    spaces_now = None if environment_of(config) == earlier else _environments_spaces(config)
+    if spaces_now and spaces_now[1] != config.action_space:
+        raise ConfigError(
+            f"The environment was chosen after `with_data`, and its actions are {spaces_now[1]}, "
+            f"not {config.action_space}. Call `.environment()` first."
+        )
 
 
 def check_fit(episodes: Episodes, name: str, space: spaces.Space[Any], allow_flat: bool = False) -> None:
@@ -51,6 +62,14 @@ def check_fit(episodes: Episodes, name: str, space: spaces.Space[Any], allow_fla
             raise DataError(
                 f"The data's {label((name, *key))!r} runs from {span}, which doesn't fit the space {choice}."
             )
+
+
+def _environments_spaces(config: Any) -> tuple[spaces.Space[Any], spaces.Space[Any]] | None:
+    if (name := environment_of(config)) is None:
+        return None
+    settings = config.env_config if config.env else config.evaluation_config.get("env_config", config.env_config)
+    with closing(Algorithm._get_env_id_and_creator(name, config)[1](EnvContext(settings, worker_index=0))) as env:
+        return env.observation_space, env.action_space
 
 
 def _shapes(shapes: dict[Key, Any]) -> str:
