@@ -20,7 +20,7 @@ from rlfeed.ingest.build import Builder
 from rlfeed.opening import open_view
 from rlfeed.sampling.kinds import Blocks, Sample, Transitions
 from rlfeed.sampling.schedule import Schedule, check_rank
-from rlfeed.sampling.statistics import compute_stats
+from rlfeed.sampling.statistics import compute_stats, pooled
 from rlfeed.sampling.stats import Stats
 from rlfeed.sources.places import Place
 from rlfeed.store.folder import Folder
@@ -274,6 +274,10 @@ class Mixture(_Sampled):
 
     def __init__(self, sources: Sequence[Episodes], shares: Sequence[float], names: Array) -> None:
         self.sources, self.shares, self.names = list(sources), list(shares), names
+
+    def stats(self, columns: Sequence[str] | None = None) -> Stats:
+        """The mean, spread and range of the sources in their shares. There are no percentiles."""
+        return pooled([source.stats(columns) for source in self.sources], self.shares)
 
     def _source(self, request: Request) -> Source:
         from rlfeed.sampling.mixture import MixedSampler

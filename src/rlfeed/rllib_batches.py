@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from ray.rllib.models import ModelCatalog
 from ray.rllib.policy.sample_batch import DEFAULT_POLICY_ID, SampleBatch, concat_samples
 from ray.rllib.utils.spaces.space_utils import clip_action, flatten_to_single_ndarray
@@ -27,11 +27,13 @@ def policy_of(worker: Any, name: str) -> tuple[str, Any]:
 def for_worker(batch: Batch, ioctx: Any, recorded_as: str = DEFAULT_POLICY_ID) -> SampleBatch:
     """Preprocessed, with its actions clipped and scaled, and postprocessed: all as the config says."""
     policy = policy_of(ioctx.worker, recorded_as)[1]
-    columns = dict(batch.items())
+    columns = map_leaves(lambda leaf: leaf.view(np.int64) if leaf.dtype.kind in "Mm" else leaf, batch)
     for column in {"obs", "new_obs"} & columns.keys():
         columns[column] = _preprocessed(columns[column], policy, ioctx.worker)
     if isinstance(columns["actions"], np.ndarray) and policy.action_space.shape is not None:
         columns["actions"] = columns["actions"].reshape(len(batch), *policy.action_space.shape)
+        if isinstance(policy.action_space, Discrete | MultiDiscrete):
+            columns["actions"] = columns["actions"].astype(np.int64, copy=False)
     columns["actions"] = scaled_actions(columns["actions"], policy.action_space_struct, ioctx.config)
     if not ioctx.config.get("_disable_action_flattening") and not isinstance(columns["actions"], np.ndarray):
         columns["actions"] = np.stack([flatten_to_single_ndarray(action) for action in unbatch(columns["actions"])])
@@ -69,11 +71,12 @@ def _squashed(actions: Array, space: Any) -> Array:
 def _preprocessed(obs: Any, policy: Any, worker: Any) -> Any:
     """RLlib records observations after its preprocessor, and other tools before. The shape tells which."""
     space = getattr(policy.observation_space, "original_space", policy.observation_space)
+    if isinstance(obs, np.ndarray) and space.shape is not None and obs[0].size == np.prod(space.shape) == 1:
+        obs = obs.reshape(len(obs), *space.shape)
     is_done = isinstance(obs, np.ndarray) and obs.shape[1:] == policy.observation_space.shape
     if is_done or not worker.preprocessing_enabled:
         return obs
     preprocessor = ModelCatalog.get_preprocessor_for_space(
         space, policy.config.get("model"), include_multi_binary=False
     )
-    is_choice = space.shape == () and obs.ndim > 1
-    return np.stack([preprocessor.transform(row) for row in unbatch(obs[:, 0] if is_choice else obs)])
+    return np.stack([preprocessor.transform(row) for row in unbatch(obs)])

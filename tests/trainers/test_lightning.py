@@ -5,6 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import rlfeed
+from rlfeed.testing import make_episodes
+from rlfeed.trainers.lightning import EpisodeDataModule
 from tests.support import of, python
 from tests.trainers.lightning_run import fit
 
@@ -51,3 +54,15 @@ def test_resuming_on_two_processes(store, tmp_path):
     assert on_two("two", tmp_path / "one/step=2.ckpt") == whole[2:]
     assert on_two("again", tmp_path / "two/step=8.ckpt") == whole[8:]
     assert fit(store, tmp_path / "back", resume=tmp_path / "two/step=4.ckpt").trained == whole[4:]
+
+
+def test_weights_and_mixes_are_split_with_the_episodes():
+    episodes = of(make_episodes([3] * 8))
+    for weights in (np.arange(8) % 2, np.arange(24) // 3 % 2):
+        module = EpisodeDataModule(episodes, 50, validation=0.25, weights=weights, columns=["eps_id"])
+        drawn = {number for batch in module.train_dataloader() for number in batch["eps_id"].tolist()}
+        assert drawn == {number for number in module.parts[0].index["eps_id"].to_pylist() if number % 2}
+    module = EpisodeDataModule(rlfeed.mix(episodes.split(0.5)), 50, validation=0.25, normalize=["obs"])
+    (training,), (validation,) = module.train_dataloader(), module.val_dataloader()
+    assert (training["source"].bincount().tolist(), validation["source"].bincount().tolist()) == ([9, 9], [3, 3])
+    assert training["obs"].mean().abs() < 1e-5

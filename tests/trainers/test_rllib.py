@@ -4,7 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from ray import tune
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.bc import BCConfig
@@ -180,8 +180,42 @@ def test_what_would_train_on_wrong_numbers_is_refused(build):
 def test_data_that_doesnt_fit_is_refused_with_both_shapes(old, build):
     with pytest.raises(rlfeed.DataError, match=r"\(3,\).*\(4,\)"):
         build(small(env="CartPole-v1", old=old), PENDULUM)
-    with pytest.raises(rlfeed.DataError, match="runs from 0 to 4"):
+    with pytest.raises(rlfeed.DataError, match=r"episode 0: 'actions' is [234], .*Discrete\(2\)"):
         build(small(env="CartPole-v1", old=old), of(make_episodes([50], actions=5)))
+
+
+def steps(**columns):
+    return of({"obs": np.zeros((4, 2)), "actions": [0, 1, 1, 0], "rewards": np.ones(4)} | columns)
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("actions", [0, 1, 0.5, 1]), ("rewards", [0, 1, np.nan, 1]), ("obs", [[0, 0], [0, 0], [0, np.inf], [0, 0]])],
+)
+def test_values_that_would_spoil_training_are_refused_with_their_place(old, name, values, build):
+    with pytest.raises(rlfeed.DataError, match=f"row 3: '{name}' is"):
+        build(small("marwil", old=old, action_space=Discrete(2)), steps(**{name: values}))
+
+
+@pytest.mark.parametrize("old", [False, True])
+@pytest.mark.parametrize(
+    ("columns", "given", "space"),
+    [
+        ({"actions": np.uint8([0, 1, 2, 0])}, False, Discrete(3)),
+        ({"actions": [True, False] * 2, "when": np.arange(4).astype("M8[s]")}, False, Discrete(2)),
+        ({"actions": [[0], [1]] * 2}, False, Discrete(2)),
+        ({"actions": [[0, 2], [1, 0]] * 2}, False, MultiDiscrete([2, 3])),
+        ({"actions": [0.5] * 4, "obs": np.zeros((4, 42, 42, 3), np.uint8)}, True, Box(-1, 1, (1,))),
+    ],
+)
+def test_usual_types_of_columns_train(old, columns, given, space, build):
+    algorithm = build(small("marwil", old=old, action_space=space if given else None), steps(**columns))
+    result = algorithm.train()
+    figures = (
+        result["info"]["learner"]["default_policy"]["learner_stats"] if old else result["learners"]["default_policy"]
+    )
+    assert (algorithm.config.action_space, bool(np.isfinite(figures["policy_loss"]))) == (space, True)
 
 
 def test_bc_learns_the_datas_actions_in_the_environments_units(build):

@@ -53,7 +53,7 @@ def compute_stats(view: View, names: Sequence[str] | None, cache: Path) -> Stats
 def pooled(parts: Sequence[Stats], shares: Sequence[float]) -> Stats:
     """The mean and spread of a mixture, for normalising it. Percentiles are left out."""
     leaves = {}
-    for key in parts[0].leaves:
+    for key in (key for key in parts[0].leaves if all(key in part.leaves for part in parts)):
         own = [part.leaves[key] for part in parts]
         mean = np.average([s.mean for s in own], axis=0, weights=shares)
         variance = np.average([s.std**2 + (s.mean - mean) ** 2 for s in own], axis=0, weights=shares)

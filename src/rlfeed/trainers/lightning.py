@@ -7,7 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from rlfeed.episodes import Episodes, load
+import numpy as np
+
+from rlfeed.episodes import Episodes, Mixture, load
 from rlfeed.errors import require
 from rlfeed.sampling.feed import Feed
 from rlfeed.sampling.kinds import Sample, Transitions
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from lightning import pytorch as lightning
 else:
     lightning = require("lightning.pytorch", "lightning")
+
+Part = Episodes | Mixture
 
 
 class EpisodeDataModule(lightning.LightningDataModule):
@@ -41,17 +45,28 @@ class EpisodeDataModule(lightning.LightningDataModule):
         super().__init__()
         self.batch_size, self.seed = batch_size, seed
         self._source, self._sample, self._validation, self._options = source, sample, validation, options
-        self._parts: tuple[Episodes, Episodes | None] | None = None
+        self._parts: tuple[Part, Part | None] | None = None
+        self._weights = options.get("weights")
         self._training: _Training | None = None
         self._state: Mapping[str, Any] | None = None
 
     @property
-    def parts(self) -> tuple[Episodes, Episodes | None]:
-        """The training and the validation episodes."""
+    def parts(self) -> tuple[Part, Part | None]:
+        """The training and the validation episodes. Each source of a mix is split by itself."""
         if self._parts is None:
             self.seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if self.seed is None else self.seed
-            episodes = load(self._source)
-            self._parts = episodes.split(1 - self._validation, self.seed) if self._validation else (episodes, None)
+            whole = self._source if isinstance(self._source, Mixture) else load(self._source)
+            if not self._validation:
+                self._parts = whole, None
+            elif isinstance(whole, Mixture):
+                halves = zip(*(part.split(1 - self._validation, self.seed) for part in whole.sources), strict=True)
+                self._parts = (
+                    Mixture(next(halves), whole.shares, whole.names),
+                    Mixture(next(halves), whole.shares, whole.names),
+                )
+            else:
+                self._parts = training, _ = whole.split(1 - self._validation, self.seed)
+                self._weights = _weights_of(training, whole, self._options.get("weights"))
         return self._parts
 
     @property
@@ -60,7 +75,7 @@ class EpisodeDataModule(lightning.LightningDataModule):
 
     def train_dataloader(self) -> _Training:
         state = self._training.state_dict() if self._training else self._state
-        self._training = _Training(self._feed(self.parts[0]))
+        self._training = _Training(self._feed(self.parts[0], weights=self._weights))
         self._training.feed.schedule = replace(self._training.feed.schedule, repeat_to_fill=True)
         if state:
             self._training.load_state_dict(state)
@@ -79,12 +94,21 @@ class EpisodeDataModule(lightning.LightningDataModule):
         self._parts = self._parts if self.seed == state_dict["seed"] else None
         self.seed, self._state, self._training = state_dict["seed"], state_dict["feed"], None
 
-    def _feed(self, episodes: Episodes, **fixed: Any) -> Feed:
+    def _feed(self, episodes: Part, **fixed: Any) -> Feed:
         place = {"rank": self.trainer.global_rank, "world_size": self.trainer.world_size} if self.trainer else {}
         options: dict[str, Any] = (
             self._options | place | fixed | {"seed": self.seed, "normalize": self.stats, "epochs": 1}
         )
         return episodes.batches(self.batch_size, self._sample, **options)
+
+
+def _weights_of(part: Episodes, whole: Episodes, weights: Any) -> Any:
+    """The share of weights an episode or a step that belongs to `part`."""
+    kept = np.isin(whole.view.numbers, part.view.numbers)
+    for mask in (kept, kept.repeat(whole.view.lengths)) if np.ndim(weights) else ():
+        if len(weights) == len(mask):
+            return np.asarray(weights)[mask]
+    return weights
 
 
 class _Validation:

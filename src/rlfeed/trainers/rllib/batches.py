@@ -38,6 +38,9 @@ class LearnerBatches:
         config, data = learner.config, learner.config.input_config[KEY]
         self._config, self._device, self._module = config, learner.device, learner.module[DEFAULT_MODULE_ID].unwrapped()
         self._actions = get_base_struct_from_space(config.action_space)
+        self._obs = get_base_struct_from_space(self._module.observation_space)
+        # RLlib's own encoders don't convert images. A user's may do so on its device, which is cheaper.
+        self._takes_bytes = not type(self._module).__module__.startswith("ray.rllib.algorithms")
         columns, sample = [*needed_columns(config), "terminateds", "truncateds"], Transitions(gamma=config.gamma)
         self._is_recurrent = self._module.is_stateful()
         if self._is_recurrent:
@@ -71,7 +74,7 @@ class LearnerBatches:
         leading = batch["terminateds"].shape
         batch["actions"] = self._scaled(batch["actions"], leading)
         for name in {"obs", "new_obs"} & batch.keys():
-            batch[name] = _as_space(batch[name], get_base_struct_from_space(self._module.observation_space), leading)
+            batch[name] = _as_space(batch[name], self._obs, leading, self._takes_bytes)
         if "rewards" in batch:
             batch["rewards"] = batch["rewards"].astype(np.float32, copy=False)
         if self._is_recurrent:
@@ -90,16 +93,11 @@ class LearnerBatches:
         return scaled_actions(_as_space(actions, self._actions, leading), self._actions, self._config)
 
 
-def _as_space(values: Any, struct: Any, leading: tuple[int, ...]) -> Any:
+def _as_space(values: Any, struct: Any, leading: tuple[int, ...], keep_bytes: bool = False) -> Any:
     def convert(leaf: Array, space: spaces.Space[Any]) -> Array:
         is_choice = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-        dtype = (
-            np.int64
-            if is_choice
-            else np.uint8
-            if leaf.dtype == np.uint8 == space.dtype and len(space.shape or ()) > 1
-            else np.float32
-        )
+        is_image = leaf.dtype == np.uint8 == space.dtype and len(space.shape or ()) > 1
+        dtype = np.int64 if is_choice else np.uint8 if is_image and keep_bytes else np.float32
         return leaf.reshape(leading + (space.shape or ())).astype(dtype, copy=False)
 
     return map_leaves(convert, values, struct)

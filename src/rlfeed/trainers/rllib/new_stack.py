@@ -18,7 +18,7 @@ from rlfeed.episodes import Episodes
 from rlfeed.errors import ConfigError
 from rlfeed.trainers.rllib.batches import LearnerBatches, needed_columns
 from rlfeed.trainers.rllib.source import KEY
-from rlfeed.trainers.rllib.spaces import check_environment, check_fit
+from rlfeed.trainers.rllib.spaces import check_environment, check_fit, check_values
 
 
 def check_settings(config: Any, episodes: Episodes) -> None:
@@ -58,6 +58,7 @@ class FeedData(OfflineData):  # type: ignore[misc]
         self._episodes = config.input_config[KEY].load()
         check_environment(config, config.input_config[KEY].environment)
         check_settings(config, self._episodes)
+        check_values(self._episodes, needed_columns(config), config.observation_space, config.action_space)
         self._sent = ray.put(self._episodes) if config.num_learners else self._episodes
 
     def sample(self, num_samples: int, return_iterator: bool = False, num_shards: int = 1, **_: Any) -> Any:

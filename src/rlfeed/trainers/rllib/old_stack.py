@@ -14,7 +14,7 @@ from rlfeed.rllib_batches import for_worker, policy_of
 from rlfeed.sampling.order import derive
 from rlfeed.sampling.records import RecordFeed
 from rlfeed.trainers.rllib.source import KEY, DataSource
-from rlfeed.trainers.rllib.spaces import check_environment, check_fit
+from rlfeed.trainers.rllib.spaces import check_environment, check_fit, check_values
 
 
 class FeedReader(InputReader):  # type: ignore[misc]
@@ -33,13 +33,13 @@ class FeedReader(InputReader):  # type: ignore[misc]
         episodes = data.load()
         for policy in episodes.policies:
             own = episodes.select(policy=policy)
-            if ioctx.worker is not None:
-                self._check(own, policy_of(ioctx.worker, policy)[1])
             if ioctx.worker_index or not workers:
-                view = own.shard(max(0, ioctx.worker_index - 1), workers or 1).view
+                shard = own.shard(max(0, ioctx.worker_index - 1), workers or 1)
+                if ioctx.worker is not None:
+                    self._check(shard, policy_of(ioctx.worker, policy)[1])
                 # With `postprocess_inputs`, whole episodes: a return that stops at a line's end is no return.
                 self.feeds[policy] = RecordFeed(
-                    view,
+                    shard.view,
                     own.view.all_columns(complete=True),
                     worker_batch_size(ioctx),
                     derive(data.seed(config), ioctx.worker_index),
@@ -66,3 +66,5 @@ class FeedReader(InputReader):  # type: ignore[misc]
         space = getattr(policy.observation_space, "original_space", policy.observation_space)
         check_fit(episodes, "obs", space, allow_flat=True)
         check_fit(episodes, "actions", policy.action_space, allow_flat=policy.action_space.shape is None)
+        uses_rewards = episodes.view.has_rewards and self._ioctx.config.get("beta", 1)
+        check_values(episodes, ["obs", "actions", *["rewards"] * bool(uses_rewards)], space, policy.action_space)
