@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rlfeed.batch import Array
+from rlfeed.batch import Array, Key, label
 from rlfeed.errors import DataError
 
-_FLOAT32_EXACT = 2**24
+_FLOAT32_EXACT, _FLOAT64_EXACT = 2**24, 2**53
 
 
 def narrowed(values: Array) -> Array:
@@ -24,12 +24,14 @@ def narrowed(values: Array) -> Array:
 
 
 def least_type(values: Array) -> np.dtype[Any]:
-    """For integers, a smaller type that would hold them. It decides how they meet other kinds."""
+    """For integers, a type that stands for their sign and for the floats that hold them exactly."""
     if values.dtype.kind not in "iu" or values.dtype.itemsize < 4 or not values.size:
         return values.dtype
     low, high = int(values.min()), int(values.max())
     if low >= -_FLOAT32_EXACT and high <= _FLOAT32_EXACT:
         return np.dtype(np.uint16 if low >= 0 else np.int16)  # what NumPy promotes to float32
+    if low >= -_FLOAT64_EXACT and high <= _FLOAT64_EXACT:
+        return np.dtype(np.uint32 if low >= 0 else np.int32)  # and to float64
     return np.dtype(np.uint64) if low >= 0 else values.dtype
 
 
@@ -55,9 +57,23 @@ def concatenate(parts: Sequence[Array]) -> Array:
     return np.concatenate(parts, dtype=dtype, casting="unsafe")
 
 
-def nullable(dtype: np.dtype[Any], least: np.dtype[Any]) -> np.dtype[Any]:
+def nullable(key: Key, dtype: np.dtype[Any], least: np.dtype[Any]) -> np.dtype[Any]:
     """A type for these values that also has a mark for a missing one."""
+    if least.kind in "iu" and least.itemsize == 8:
+        raise DataError(
+            f"column {label(key)!r} has gaps, and integers too large for a float to hold beside NaN. "
+            f"Set `dtypes: {{{key[0]}: object}}` to keep them exact, or `float64` to round them."
+        )
     return widest([dtype, np.dtype(np.float32)], [least, np.dtype(np.float32)]) if dtype.kind in "biu" else dtype
+
+
+def overflows(values: Array, cast: Array) -> Array:
+    """Where a cast did more than round."""
+    if cast.dtype.kind == "f":
+        return np.asarray(np.isinf(cast) & np.isfinite(values))
+    if cast.dtype.kind not in "iu":
+        return ~np.isfinite(values)
+    return np.asarray(cast != (np.trunc(values) if values.dtype.kind == "f" else values))
 
 
 def blanks(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:

@@ -168,3 +168,35 @@ def test_another_package_adds_a_format(tmp_path):
     write_lines(tmp_path / "tally-1.dist-info/entry_points.txt", "[rlfeed.formats]", "tally = tally:Tally")
     (tmp_path / "a.tally").write_text("|||")
     assert python("-c", "import rlfeed; print(rlfeed.load('a.tally').num_steps)", cwd=tmp_path).stdout == "3\n"
+
+
+def test_partition_folders_are_columns(tmp_path):
+    columns = {"obs": [1, 2, 3], "actions": [0] * 3, "episode": [7, 7, 8], "who": ["a b", "a b", "c"], "step": [9] * 3}
+    pq.write_to_dataset(pa.table(columns), tmp_path / "seed=1", ["episode", "who", "step"])
+    episodes = rlfeed.load(tmp_path / "seed=1")
+    assert (observed(episodes), episodes.index["source_id"].to_pylist()) == ([[1, 2], [3]], [7, 8])
+    assert (episodes[0]["who"].tolist(), "seed" in episodes.schema) == (["a b"] * 2, False)
+    assert rlfeed.load(tmp_path)[1]["seed"].tolist() == [1]
+
+
+@pytest.mark.parametrize("gap", [{"n": pa.array([None, 2**60 + 1])}, {}])
+def test_huge_integers_with_gaps_are_never_rounded_unasked(gap, tmp_path):
+    for name, more in (("a", {"n": [2**60 + 1] * 2}), ("b", gap)):
+        pq.write_table(pa.table({"obs": [1, 2], "actions": [0, 0]} | more), tmp_path / f"{name}.parquet")
+    with pytest.raises(rlfeed.DataError, match=r"b\.parquet.*'n' has gaps"):
+        rlfeed.load(tmp_path)
+    assert [e["n"][0] for e in rlfeed.load(tmp_path, dtypes={"n": "object"})] == [2**60 + 1, None]
+
+
+@pytest.mark.parametrize(("value", "dtype"), [(300, "uint8"), (-1, "uint8"), (1e5, "float16"), (np.nan, "int32")])
+def test_a_cast_rounds_but_never_overflows(value, dtype):
+    assert observed(of({"obs": [1.0, 2.25], "actions": [0, 0]}, dtypes={"obs": dtype}))[0][0] == 1
+    with pytest.raises(rlfeed.DataError, match=f"row 2: .*which {dtype} can't"):
+        of({"obs": [1, value], "actions": [0, 0]}, dtypes={"obs": dtype})
+
+
+def test_printed_tensors_and_a_status_named_state(tmp_path):
+    path = write_lines(tmp_path / "a.csv", "obs,action", """"tensor([1., 2.], device='cuda:0')",0""")
+    assert observed(rlfeed.load(path)) == [[[1, 2]]]
+    with pytest.raises(rlfeed.DataError, match="both 'state' and 'state_0'"):
+        of({"state": ["RUNNING"], "state_0": [1.0], "action": [0]})

@@ -93,17 +93,39 @@ def test_another_file_of_the_same_size_and_time_is_no_move(logs, out):
     assert observed(rlfeed.load(out)) == [[1], [2], [3], [4]]
 
 
+def rows(path, *obs):
+    return write_lines(path, *({"obs": value, "actions": 0, "dones": value == 2} for value in obs))
+
+
+@pytest.mark.parametrize("name", ["a.json", "b.json"])
 @pytest.mark.parametrize(
-    ("obs", "expected"), [([1, 2], [[1], [2]]), ([1, 2, 3], [[1], [2], [3]]), ([7, 8], [[1], [2], [7], [8]])]
+    ("obs", "expected"),
+    [
+        ([1, 2, 3], [[1, 2], [3]]),
+        ([1, 2, 3, 4], [[1, 2], [3, 4]]),
+        ([1, 3, 2], [[1, 2], [3], [1, 3, 2]]),
+        ([7, 2], [[1, 2], [3], [7, 2]]),
+    ],
 )
-def test_a_removed_files_name_is_used_again(obs, expected, logs, out):
-    rlfeed.shard(logs, out)
-    os.remove(logs / "1.json")
-    rlfeed.shard(logs, out)
-    write_lines(logs / "1.json", line(obs, eps_id=list(range(len(obs))), t=[0] * len(obs)))
-    assert len(rlfeed.shard(logs, out).removed_files) == (obs[0] == 7)
+def test_a_removed_file_comes_back_the_same_or_longer_or_another_takes_its_name(name, obs, expected, tmp_path, out):
+    rows(tmp_path / "logs/a.json", 1, 2, 3)
+    rlfeed.shard(tmp_path / "logs", out)
+    os.remove(tmp_path / "logs/a.json")
+    rlfeed.shard(tmp_path / "logs", out)
+    rows(tmp_path / "logs" / name, *obs)
+    assert len(rlfeed.shard(tmp_path / "logs", out).removed_files) == len(expected) - 2
     assert observed(rlfeed.load(out)) == expected
-    assert not rlfeed.shard(logs, out).committed
+    assert not rlfeed.shard(tmp_path / "logs", out).committed
+
+
+def test_equal_episodes_of_a_small_world_are_no_copies(tmp_path, out):
+    rows(tmp_path / "logs/first.json", 1, 3, 2)
+    for number in range(3):
+        path = rows(tmp_path / f"logs/{number}.json", 1, 2)
+        os.utime(path, (number, number))
+        rlfeed.shard(tmp_path / "logs", out)
+        os.remove(path)
+    assert len(rlfeed.load(out)) == 4
 
 
 def test_rotated_and_twin_logs_keep_their_numbers(logs, out):

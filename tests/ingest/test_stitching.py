@@ -153,3 +153,53 @@ def test_a_successor_is_stored_only_where_it_is_not_the_next_obs():
     frames = np.random.default_rng(0).integers(256, size=(201, 32, 32), dtype=np.uint8)
     episodes = of({"obs": frames[:-1], "new_obs": frames[1:], "actions": np.zeros(200)})
     assert episodes.view.extent()["bytes"] < 1.1 * frames.nbytes
+
+
+def worker_log(worker, start, successors, flags=True):
+    obs = np.arange(6) + 100 * worker
+    columns = {"eps_id": [0] * 3 + [1] * 3, "t": (start + 0.1 * np.arange(6)).tolist()}
+    columns |= {"dones": [0, 0, 1, 0, 0, 0]} if flags else {}
+    return line(obs.tolist(), **columns, **({"new_obs": (obs + 1).tolist()} if successors else {}))
+
+
+@pytest.mark.parametrize("successors", [False, True])
+@pytest.mark.parametrize("later", [0.03, 86400])
+def test_a_wall_clock_doesnt_join_files_that_each_count_from_zero(successors, later, tmp_path):
+    episodes = files(tmp_path, worker_log(0, 1.7e9, successors), worker_log(1, 1.7e9 + later, successors))
+    assert observed(episodes) == [[0, 1, 2], [3, 4, 5], [100, 101, 102], [103, 104, 105]]
+    with pytest.raises(rlfeed.DataError, match="id_scope"):
+        files(tmp_path, worker_log(0, 1.7e9, False, False), worker_log(1, 1.7e9 + later, False, False))
+
+
+@pytest.mark.parametrize("t", [np.arange(12) // 3 + 1.7e9, np.arange(12) // 2 * 20, np.arange(12) * 100 + 2**60])
+@pytest.mark.parametrize("successors", [False, True])
+def test_equal_timestamps_keep_their_order(t, successors):
+    episodes = table(range(12), eps_id=[5] * 7 + [6] * 5, t=t, **({"new_obs": range(1, 13)} if successors else {}))
+    assert observed(episodes) == [list(range(7)), list(range(7, 12))]
+
+
+def test_a_reset_stored_as_the_successor_among_several_environments():
+    obs = np.random.default_rng(0).random((19, 3))
+    ids = np.arange(3) + 3 * (np.arange(18) // 3)[:, None]
+    ends = np.repeat(np.arange(18) % 3 == 2, 3)
+    episodes = table(obs[:-1].ravel(), new_obs=obs[1:].ravel(), eps_id=ids.ravel(), truncateds=ends)
+    assert episodes.batches(9).num_left_out == 15
+
+
+def test_successors_that_match_a_start_by_chance_are_kept():
+    states = (np.random.default_rng(0).random((100, 4)) < 0.2).astype(int)
+    episodes = of([{"obs": own, "actions": [0] * 3, "rewards": [0] * 3, "truncated": True} for own in states])
+    assert episodes.batches(9).num_left_out == 0
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"done": [0, 1, 0, 1], "info": [{}, {"TimeLimit.truncated": True}, {}, {}]},
+        {"done": [0, 1, 0, 1], "info.TimeLimit.truncated": [None, True, None, None]},
+        {"terminated": [0, 0, 0, 1], "done": [0, 1, 0, 1]},
+        {"is_terminal": [0, 0, 0, 1], "is_last": [0, 1, 0, 1]},
+    ],
+)
+def test_other_marks_of_a_time_limit(columns):
+    assert endings(table(range(4), **columns)) == ["truncated", "terminated"]

@@ -67,13 +67,14 @@ def _wrong_successors(view: View, obs: Leaves) -> list[Finding]:
     zeros = hash_rows({key: np.zeros_like(leaf[:1]) for key, leaf in obs.items()})[0]
     blank = (ends[view.numbers] == zeros) & view.reaches_end & is_continuous & (zeros not in hashes)
     advice = "The recorder wrote it after the reset. To use the next `obs` instead, " + _without_new_obs(view)
+    resets = " If each reset is a row of its own, as from Gymnasium's vector environments, drop those in a loader."
     return [
         *_at_ends(
             view,
             "foreign_successor",
             "Episodes whose last `new_obs` is another's first `obs`",
             np.flatnonzero(foreign),
-            advice,
+            advice + resets,
         ),
         *_at_ends(view, "blank_successor", "Episodes whose last `new_obs` is all zeros", np.flatnonzero(blank), advice),
     ]

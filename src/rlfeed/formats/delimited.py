@@ -187,7 +187,7 @@ def _add_column(columns: Columns, name: str, cells: pa.Array, role: str | None, 
     texts = present.to_pylist()
     first = next(text for text in texts if text)
     # Spreadsheets write a negative number as (2.5). A tuple has a comma.
-    if first[0] in "[{" or (first[0] == "(" and "," in first) or first.startswith("array("):
+    if first[0] in "[{" or (first[0] == "(" and "," in first) or first.startswith(("array(", "tensor(")):
         parser = LineParser()
         return columns.add((name,), [text and _literal(text, parser, role) for text in texts])
     if role not in (None, "eps_id", "agent", "t") and not pickles.is_packed(first):
@@ -235,7 +235,7 @@ def _literal(text: str, parser: LineParser, role: str | None) -> Any:
             raise DataError(f"holds {brief(text)}: NumPy left out the middle when it printed this array") from None
     if text.startswith("(") and "," not in text:
         return text
-    spelled = re.sub(r"\b(?:array|np\.\w+)\(([^()]*?)(?:,\s*dtype=\w+)?\)", r"\1", text)
+    spelled = re.sub(r"\b(?:array|tensor|np\.\w+)\(([^()]*?)(?:,\s*(?:dtype|device)=[\w.:']+)*\)", r"\1", text)
     spelled = _NUMPY_SPACING.sub(",", spelled.translate(str.maketrans("()';", '[]",')))
     spelled = _PYTHON_SPELLING.sub(lambda m: _PYTHON_WORDS.get(m[0], ".0" if m[0] == "." else ""), spelled)
     try:

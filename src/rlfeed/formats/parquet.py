@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rlfeed.batch import Array, Key
 from rlfeed.errors import DataError, Error
 from rlfeed.formats.base import FRAGMENT_BYTES, Format, Fragment, Reading, Split
+from rlfeed.formats.roles import USUAL_NAMES, plain
 from rlfeed.formats.tables import table_fragments
 from rlfeed.sources.files import IN_MEMORY_BYTES, SourceFile, check_unpacked_size
 
@@ -39,9 +44,27 @@ class Parquet(Format):
             # Each column of a fragment has a fixed cost, and threads cost more than they save on a small file.
             fragment_bytes = FRAGMENT_BYTES * min(4, math.ceil(parquet.metadata.num_columns / 32))
             batches = parquet.iter_batches(max(1, fragment_bytes * rows // size), own, use_threads=size > 2**20)
+            constants = (
+                _partition_values(split.file, parquet.schema_arrow.names, reading) if split.file.partition else {}
+            )
             for batch in batches:
-                yield from table_fragments(batch, row, reading)
+                for fragment in table_fragments(batch, row, reading):
+                    fragment.columns |= {key: value.repeat(len(fragment.records)) for key, value in constants.items()}
+                    yield fragment
                 row += len(batch)
+
+
+def _partition_values(file: SourceFile, stored: list[str], reading: Reading) -> dict[Key, Array]:
+    """The columns that pandas and Spark move into folder names."""
+    values: dict[Key, Array] = {}
+    for name, text in file.partition:
+        if name in (*stored, *reading.config.exclude) or text == "__HIVE_DEFAULT_PARTITION__":
+            continue
+        number = re.fullmatch(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?", text.lower())
+        # A folder such as step=50000 names a checkpoint, and is no clock of the steps in it.
+        key = (f"{name}_in_path" if plain(name) in USUAL_NAMES["t"] else name,)
+        values[key] = np.array([json.loads(number[0])]) if number else np.array([text], object)
+    return values
 
 
 def _decoded_bytes(group: pq.RowGroupMetaData) -> int:

@@ -13,7 +13,7 @@ from rlfeed.errors import DataError, suggestion
 from rlfeed.sources.listing import natural_key
 
 # For each role, in order of preference.
-_USUAL_NAMES = {
+USUAL_NAMES = {
     "obs": ("obs", "observations", "observation", "observation.state", "state", "states"),
     "actions": ("actions", "action", "acts", "act"),
     "rewards": ("rewards", "reward", "next.reward", "rews", "rew"),
@@ -32,6 +32,7 @@ _USUAL_NAMES = {
     "t": ("t", "timestep", "time_step", "frame_index", "step_index", "step"),
     "agent": ("agent_index", "agent_id"),
 }  # fmt: skip
+_ANY_END = ("dones", "done", "next.done", "is_last")
 _HINTS = {"obs": "obs|state|feat", "actions": "act", "rewards": "rew", "eps_id": "epi|traj|_id$"}
 _VECTORS = ("obs", "new_obs", "actions")
 FLAGS = ("terminateds", "truncateds")
@@ -85,9 +86,14 @@ def _find_roles(
 ) -> dict[str, Source]:
     roles = {role: _chosen(role, spec, names) for role, spec in chosen if spec}
     taken = {name for source in roles.values() for name in source.names}
-    for role in _USUAL_NAMES:
+    for role in USUAL_NAMES:
         if role not in dict(chosen) and (source := _usual(role, [n for n in names if n not in taken])):
             roles[role] = source
+    # Beside a terminal flag, these mark every end, so the others are time limits.
+    if "truncateds" not in {*roles, *dict(chosen)} and ("terminateds" in roles or "terminateds" not in dict(chosen)):
+        taken = {name for source in roles.values() for name in source.names}
+        if last := [name for name in names if plain(name) in _ANY_END and name not in taken]:
+            roles["last"] = Source((last[0],))
     if episode_end is not None:
         roles["episode_end"] = _chosen("episode_end", episode_end, names)
     return roles
@@ -111,13 +117,15 @@ def _chosen(role: str, spec: str | tuple[str, ...], names: tuple[str, ...]) -> S
 
 
 def _usual(role: str, names: list[str]) -> Source | None:
-    for usual in _USUAL_NAMES[role]:
+    for usual in USUAL_NAMES[role]:
         matches = [n for n in names if n == usual] or [n for n in names if plain(n) == usual]
+        if matches and usual == "state":  # it may as well be a status, such as RUNNING
+            matches += [name for name in names if plain(name) in ("state_0", "state_1")][:1]
         if len(matches) > 1:
             raise DataError(f"both {matches[0]!r} and {matches[1]!r} could be {role}. Choose in `columns`.")
         if matches:
             return Source((matches[0],))
-    for usual in _USUAL_NAMES[role] if role in _VECTORS else ():
+    for usual in USUAL_NAMES[role] if role in _VECTORS else ():
         numbered = re.compile(re.escape(usual) + r"([_.]?\d+|\[\d+\])")
         if matches := [name for name in names if numbered.fullmatch(plain(name))]:
             return Source(tuple(sorted(matches, key=lambda name: natural_key(plain(name)))), stacked=True)

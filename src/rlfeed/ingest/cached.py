@@ -24,7 +24,10 @@ DECODING_VERSION = 1
 
 
 def store_of_files(found: Survey, config: Config, runner: Callable[[], Runner]) -> Store:
-    files = [(entry.rank, entry.named, [(f.name, f.size, f.stamp) for f in entry.files]) for entry in found.listings]
+    files = [
+        (entry.rank, entry.named, [(f.name, f.size, f.stamp, f.partition) for f in entry.files])
+        for entry in found.listings
+    ]
     key = digest(orjson.dumps([DECODING_VERSION, config.recipe, files], option=orjson.OPT_SORT_KEYS))
     entry = CacheEntry(config.cache, key, ", ".join(listing.path for listing in found.listings[:3]))
     folder = Folder(Place(str(entry.path)), durable=False)

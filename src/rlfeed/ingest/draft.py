@@ -18,10 +18,11 @@ from rlfeed.ingest.copies import recognise
 from rlfeed.ingest.repack import without_unused
 from rlfeed.ingest.tasks import Outcome
 from rlfeed.sources.listing import natural_key
+from rlfeed.store.fetch import Fetcher
 from rlfeed.store.folder import Folder
 from rlfeed.store.index import EpisodeTable, Runs, offsets
 from rlfeed.store.manifest import FileEntry, Layout, Manifest, SegmentEntry, Skipped, SourceEntry, manifest_name
-from rlfeed.store.schema import disagreement
+from rlfeed.store.schema import disagreement, merge
 from rlfeed.store.store import Store
 
 
@@ -83,7 +84,7 @@ class Draft:
         if not sum(map(len, self.parts)):
             raise self._no_data(config)
         if earlier is not None:
-            self._settle_copies()
+            self._settle_copies(earlier.fetcher)
         runs, self.segments = without_unused(Runs.concat(self.parts), self.segments)
         ranks = np.empty(len(self.sources), np.int64)
         keys = [(source.rank, natural_key(source.name)) for source in self.sources]
@@ -130,12 +131,12 @@ class Draft:
             raise StorageError(f"{(folder.place / min(lost)).name} vanished before the commit. Run again.")
         return folder.put(manifest_name(version), manifest.to_bytes(), only_if_absent=True)
 
-    def _settle_copies(self) -> None:
-        """A copy of a removed file takes over its stored runs. One that came back longer replaces them."""
+    def _settle_copies(self, fetcher: Fetcher) -> None:
+        """A copy of a removed file takes over its stored runs. One that has grown since replaces them."""
         if len(self.parts) < 2 or not any(source.removed for source in self.sources):
             return
         stored, read = self.parts[0], Runs.concat(self.parts[1:])
-        self.copies, outgrown = recognise(self.sources, stored, read)
+        self.copies, outgrown = recognise(self.sources, stored, read, lambda n: fetcher.segments([self.segments[n]])[0])
         for copy, original in self.copies.items():
             self.sources[original], self.sources[copy] = self.sources[copy], self.sources[original]
         self.parts = [_without_sources(stored, outgrown), _without_sources(read, list(self.copies))]
@@ -195,6 +196,11 @@ class Draft:
                         f"column {name!r} is {here}, but {there} in {self._place(runs, other_run)}", runs, run
                     )
             seen.setdefault(layout, run)
+        for policy in {layout.policy for layout in layouts}:
+            try:
+                merge(layout for layout in layouts if layout.policy == policy)
+            except DataError as error:
+                raise self._error(error.cause, runs, max(seen.values())) from None
 
     def _no_data(self, config: Config) -> DataError | ConfigError:
         if config.policy and self.policies and config.policy not in self.policies:

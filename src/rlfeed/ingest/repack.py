@@ -36,10 +36,7 @@ class _Copy:
 
     def __call__(self) -> tuple[list[SegmentEntry], Runs | None]:
         runs, entries = self.runs, self.entries
-        buffers = self.source.buffers(list(entries.values()))
-        segments = {
-            n: Segment(e, data, self.source.name(e)) for (n, e), data in zip(entries.items(), buffers, strict=True)
-        }
+        segments = dict(zip(entries, self.source.segments(list(entries.values())), strict=True))
         specs = merge(entry.layout for entry in entries.values())
         stored = runs["successor"] >= 0
         steps = _Picker(

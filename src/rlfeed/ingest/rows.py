@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from rlfeed.batch import Array, Key, column, label, named
 from rlfeed.config import Config
-from rlfeed.dtypes import blanks, least_type, nullable, widest
+from rlfeed.dtypes import blanks, least_type, nullable, overflows, widest
 from rlfeed.errors import DataError, brief
 from rlfeed.formats.base import Fragment
 from rlfeed.formats.roles import FLAGS, Source, find_roles, lacking_roles
@@ -96,13 +97,17 @@ class _Assignment:
     def _leaf(self, key: Key, unused: Array | None = None) -> Array:
         """A leaf with its null cells marked, but for those in rows where nothing reads them."""
         leaf, missing = self._by_name[str(key[0])][key], self._fragment.missing.get(key)
-        if (
-            missing is None
-            or leaf.dtype.kind not in "biu"
-            or not (missing & ~(self._closing if unused is None else unused)).any()
-        ):
+        if missing is None or leaf.dtype.kind not in "biu":
             return leaf
-        leaf = leaf.astype(nullable(leaf.dtype, least_type(leaf)))
+        if not (gaps := missing & ~(self._closing if unused is None else unused)).any():
+            return leaf
+        try:
+            is_cast = str(key[0]) in self._config.dtypes
+            leaf = leaf.astype(np.float64 if is_cast else nullable(key, leaf.dtype, least_type(leaf)))
+        except DataError as error:
+            cause = error.cause
+            self._faults.append((gaps, lambda _: cause))
+            return leaf
         leaf[missing] = blanks((), leaf.dtype)
         return leaf
 
@@ -154,7 +159,7 @@ class _Assignment:
         return obs, {key: new_obs[key] for key in obs}
 
     def _other_columns(self) -> dict[Key, Array]:
-        kept_too = {"agent", *(("terminateds", "episode_end") if self._config.episode_end else ())}
+        kept_too = {"agent", "last", *(("terminateds", "episode_end") if self._config.episode_end else ())}
         used = {name for role, source in self._roles.items() if role not in kept_too for name in source.names}
         return {
             (f"{name}_in_source" if name in _RESERVED else name, *key[1:]): self._leaf(key)
@@ -174,16 +179,18 @@ class _Assignment:
             )
         if dtype is None or dtype == "object":
             return leaf
-        if np.dtype(dtype).kind in "iub" and leaf.dtype.kind == "f":
-            bad = ~np.isfinite(leaf.reshape(self._count, -1)).all(axis=1) & ~self._closing
-            self._faults.append((bad, lambda _: f"column {name!r} holds NaN or infinity, which {dtype} can't"))
         try:
+            values = np.asarray(leaf.tolist()) if leaf.dtype == object else leaf
             with np.errstate(invalid="ignore", over="ignore"):
-                return _storable(
-                    key, np.asarray(leaf.tolist() if leaf.dtype == object else leaf).astype(dtype, copy=False)
-                )
-        except (ValueError, TypeError) as error:
+                cast = values.astype(dtype, copy=False)
+        except (ValueError, TypeError, OverflowError) as error:
             raise DataError(f"column {name!r} can't be cast to {dtype}: {error}") from None
+        if values.dtype.kind in "iuf" and not np.can_cast(values.dtype, dtype):
+            bad = overflows(values, cast).reshape(self._count, -1).any(axis=1) & ~self._closing
+            self._faults.append(
+                (bad, lambda row: f"column {name!r} holds {brief(values[row].tolist())}, which {dtype} can't")
+            )
+        return _storable(key, cast)
 
     def _identity(self, role: str) -> Array | None:
         if role not in self._roles:
@@ -209,7 +216,8 @@ class _Assignment:
         self._require("t", np.any)
         if values.dtype == object:
             try:
-                values = np.array([value and value.rstrip("Z") for value in values], "datetime64[us]")
+                with warnings.catch_warnings(action="ignore"):  # that an offset becomes UTC
+                    values = np.array(values.tolist(), "datetime64[us]")
             except (ValueError, TypeError, AttributeError) as error:
                 raise DataError(
                     f"column {self._roles['t'].names[0]!r} must hold numbers or ISO times: {error}"
@@ -233,20 +241,21 @@ class _Assignment:
         return flag
 
     def _time_limits(self) -> Array:
-        infos = self._by_name.get("infos") or {}
-        if ("infos", _TIME_LIMIT) in infos:
-            return np.asarray(infos["infos", _TIME_LIMIT].reshape(-1) == 1)
-        cells = infos.get(("infos",))
-        if cells is None or cells.dtype != object:
-            return np.zeros(self._count, bool)
-        return np.array(
-            [type(info) is dict and _TIME_LIMIT in info and bool(info[_TIME_LIMIT]) for info in cells.tolist()]
-        )
+        limits = np.zeros(self._count, bool)
+        for key, leaf in self._fragment.columns.items():
+            if str(key[-1]).endswith(_TIME_LIMIT) and leaf.size == self._count:
+                limits |= leaf.reshape(-1) == 1
+            elif key in (("infos",), ("info",)) and leaf.dtype == object:
+                limits |= [
+                    type(info) is dict and _TIME_LIMIT in info and bool(info[_TIME_LIMIT]) for info in leaf.tolist()
+                ]
+        return limits
 
     def _flags(self) -> Array:
         terminated, truncated = self._flag("terminateds"), self._flag("truncateds") | self._time_limits()
         if "terminateds" in self._roles and self._roles["terminateds"].is_done:
             terminated &= ~truncated
+        truncated |= self._flag("last") & ~terminated
         ends = terminated | truncated
         if "episode_end" in self._roles:
             ends = self._flag("episode_end")

@@ -20,6 +20,7 @@ from rlfeed.ingest.rows import Rows
 from rlfeed.store.index import CLOSING, DECLARED, ENDS, TEXT_ID, Runs, changes, codes
 from rlfeed.store.segments import Piece
 
+CHECKSUM_WEIGHTS = {"obs": 1, "actions": 3, "rewards": 7}
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 _HASHED_AT_ONCE = 2**14
 """Numbers. So few stay in the processor's cache through all the passes."""
@@ -62,8 +63,8 @@ def make_piece(rows: Rows, origins: Origins, keep: Array | None, policy: str) ->
         "t": np.full(len(first), np.nan) if rows.t is None else rows.t[first],
         "first_obs": hash_rows({key: leaf[first] for key, leaf in rows.columns.items() if key[0] == "obs"}),
         "final_obs": final_obs,
-        "reward": np.where(is_closing, 0, _sums(_leaves(rows, "rewards"), first, np.float64)),
-        "checksum": np.where(is_closing, 0, _checksums(rows, first)),
+        "reward": np.where(is_closing, 0, _sums(_leaves(rows.columns, "rewards"), first, np.float64)),
+        "checksum": np.where(is_closing, 0, checksums(rows.columns, first)),
         "flags": rows.flags[last] | np.uint8(TEXT_ID * is_text),
         "id": _texts(rows.ids, first),
         "agent": _texts(rows.agents, first),
@@ -139,18 +140,18 @@ def _run_starts(rows: Rows, origins: Origins) -> Array:
     return starts
 
 
-def _leaves(rows: Rows, *names: str) -> list[Array]:
-    return [leaf for key, leaf in rows.columns.items() if key[0] in names and leaf.dtype.kind in "biuf" and leaf.size]
+def _leaves(columns: dict[Key, Array], name: str) -> list[Array]:
+    return [leaf for key, leaf in columns.items() if key[0] == name and leaf.dtype.kind in "biuf" and leaf.size]
 
 
-def _checksums(rows: Rows, first: Array) -> Array:
+def checksums(columns: dict[Key, Array], first: Array) -> Array:
     """Sums that add up over an episode's runs, and are the same whichever type held the values."""
     total = np.zeros(len(first), np.uint32)
-    for weight, name in ((1, "obs"), (3, "actions"), (7, "rewards")):
+    for name, weight in CHECKSUM_WEIGHTS.items():
         with np.errstate(over="ignore"):
             words = [
                 v if v.dtype == np.uint8 else v.astype(np.float32, copy=False).view(np.uint32)
-                for v in _leaves(rows, name)
+                for v in _leaves(columns, name)
             ]
         total += _sums(words, first, np.uint32) * np.uint32(weight)
     return total

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -48,6 +48,39 @@ class Context:
     id_scope: str | None = None
 
 
+@dataclass(frozen=True)
+class _Pairs:
+    """Each run `a` beside the next one `b`, and the evidence that they are of one episode."""
+
+    a: Array
+    b: Array
+    candidates: Array
+    flagged: Array
+    other_file: Array
+    recurs: Array
+    """An id goes on in another file."""
+    stored: Array
+    proved: Array
+    step: Array
+
+    @classmethod
+    def of(cls, runs: Runs, context: Context, ids: Array, t: Array, order: Array, begins: Array) -> _Pairs:
+        a, b = order[:-1], order[1:]
+        candidates, other_file = ~begins[1:] & ~runs.has(CLOSING)[a], context.files[a] != context.files[b]
+        final = runs["final_obs"][a]
+        return cls(
+            a,
+            b,
+            candidates,
+            flagged=runs.has(ENDS)[a] & ~runs.has(CLOSING)[b],
+            other_file=other_file,
+            recurs=candidates & ~runs.has(DECLARED)[a] & (ids[a] > 0) & other_file,
+            stored=final != 0,
+            proved=(final != 0) & (final == runs["first_obs"][b]),
+            step=t[b] - (t[a] + runs["length"][a] - 1),
+        )
+
+
 def stitch(runs: Runs, context: Context) -> tuple[Array, Array]:
     """The runs in episode order, and how many each episode has. Episodes come in order of first appearance."""
     in_files = np.lexsort((runs["position"], runs["record"], context.files))
@@ -55,8 +88,15 @@ def stitch(runs: Runs, context: Context) -> tuple[Array, Array]:
     groups = _groups(runs, context, ids)
     order = in_files[np.argsort(groups[in_files], kind="stable")]
     t = _with_closing_times(runs, order, groups)
-    order, lanes = _sort_by_time(runs, order, groups, np.where(ids > 0, t, np.nan))
-    joined = _joins(runs, context, ids, order, ~changes(groups[order], lanes)[1:], t)
+    by_time, lanes = _sort_by_time(runs, order, groups, np.where(ids > 0, t, np.nan), ties=False)
+    pairs = _Pairs.of(runs, context, ids, t, by_time, changes(groups[by_time], lanes))
+    counts = is_counter(runs, t, pairs.step[pairs.candidates & ~pairs.flagged])
+    if not counts and not np.isnan(t).all():
+        by_time, lanes = _sort_by_time(runs, order, groups, np.where(ids > 0, t, np.nan), ties=True)
+        pairs = _Pairs.of(runs, context, ids, t, by_time, changes(groups[by_time], lanes))
+        if context.id_scope is None and _files_ran_side_by_side(runs, context, pairs):
+            return stitch(runs, replace(context, id_scope="file"))
+    order, joined = by_time, _joins(runs, context, ids, pairs, counts)
     starts = np.flatnonzero(np.append(True, ~joined))
     if (alone := runs.has(CLOSING)[order[starts]]).any():
         raise UndecidedError("has an observation but no action, and closes no episode", order[starts[alone][0]])
@@ -120,16 +160,21 @@ def _with_closing_times(runs: Runs, order: Array, groups: Array) -> Array:
     return np.where(untimed[groups], np.nan, t)
 
 
-def _sort_by_time(runs: Runs, order: Array, groups: Array, t: Array) -> tuple[Array, Array]:
-    """Sort each id's runs by `t`. Where a `t` repeats, the id is used again: each use gets a lane."""
+def _sort_by_time(runs: Runs, order: Array, groups: Array, t: Array, ties: bool) -> tuple[Array, Array]:
+    """Sort each id's runs by `t`. Where a `t` repeats, the id is used again: each use gets a lane.
+
+    With `ties`, as for a coarse timestamp, adjacent rows may share a `t`.
+    """
     group, start = groups[order], t[order]
     end = start + runs["length"][order] - 1
-    restarts = np.append(False, (group[1:] == group[:-1]) & (start[1:] <= end[:-1]))
+    tied = np.append(False, start[1:] == end[:-1]) & ties
+    restarts = np.append(False, (group[1:] == group[:-1]) & (start[1:] <= end[:-1])) & ~tied
     if not restarts.any():
         return order, np.zeros(len(order), np.int64)
     start = np.nan_to_num(start)
     by_time = np.lexsort((start, group))
     overlaps = ~changes(group[by_time])[1:] & (start[by_time][1:] <= end[by_time][:-1])
+    overlaps &= ~(tied[by_time][1:] & (np.diff(by_time) == 1))
     repeats = np.bincount(group[by_time][1:][overlaps], minlength=group[-1] + 1) > 0
     # Uses that were written one after another each go back to the beginning.
     heads = np.flatnonzero(restarts | changes(group))
@@ -144,31 +189,30 @@ def _sort_by_time(runs: Runs, order: Array, groups: Array, t: Array) -> tuple[Ar
     return order[final], lanes[final]
 
 
-def _joins(runs: Runs, context: Context, ids: Array, order: Array, candidates: Array, t: Array) -> Array:
-    """Whether each run in `order` but the last is continued by the next."""
-    a, b = order[:-1], order[1:]
-    closes = runs.has(CLOSING)[b]
-    was_closed = runs.has(CLOSING)[a]
-    candidates = candidates & ~was_closed
-    declared = candidates & runs.has(DECLARED)[a]
-    flagged = runs.has(ENDS)[a] & ~closes
-    has_id, other_file = ids[a] > 0, context.files[a] != context.files[b]
-    stored = runs["final_obs"][a] != 0
-    proved = stored & (runs["final_obs"][a] == runs["first_obs"][b])
-    step = t[b] - (t[a] + runs["length"][a] - 1)
-    counts = is_counter(runs, t, step[candidates & ~flagged])
+def _files_ran_side_by_side(runs: Runs, context: Context, pairs: _Pairs) -> bool:
+    """True if sorting by a timestamp mixes files, and `new_obs` or flags show that it mixes episodes."""
+    if not (pairs.recurs & (context.files[pairs.b] < context.files[pairs.a])).any():
+        return False
+    if (telling := pairs.recurs & pairs.stored & ~pairs.flagged).any():
+        return bool(pairs.proved[telling].mean() < 0.5)
+    is_shuffled = (pairs.candidates & ~pairs.other_file & (runs["record"][pairs.b] < runs["record"][pairs.a])).any()
+    return bool((pairs.recurs & pairs.flagged).any() and not is_shuffled)
+
+
+def _joins(runs: Runs, context: Context, ids: Array, pairs: _Pairs, counts: bool) -> Array:
+    """Whether each run is continued by the next. `counts` says that `t` is a step counter."""
+    a, b, step, proved = pairs.a, pairs.b, pairs.step, pairs.proved
     counted, gap = counts & (step == 1), counts & (step > 1)
-    cuts = flagged | (step <= 0) | (gap & ~proved) | (stored & ~proved & ~counted)
-    cuts |= ~has_id & other_file & ~proved
+    cuts = pairs.flagged | (step < 0) | (counts & (step == 0)) | (gap & ~proved) | (pairs.stored & ~proved & ~counted)
+    cuts |= (ids[a] == 0) & pairs.other_file & ~proved
     cuts |= _skipped_between(runs, context, a, b, counted)
-    joined: Array = declared | (candidates & ~cuts)
+    joined: Array = pairs.candidates & (runs.has(DECLARED)[a] | ~cuts)
     if context.id_scope is None:
-        recurs = candidates & ~declared & has_id & other_file
-        in_doubt = recurs & joined & ~stored & np.isnan(step)
-        if (recurs & flagged).any():
+        in_doubt = pairs.recurs & joined & ~pairs.stored & ~counted
+        if (pairs.recurs & pairs.flagged).any():
             joined &= ~in_doubt  # an id that is used again after its end shows that ids are per file
         elif in_doubt.any():
-            _require_flags_to_decide(runs, context, ids, a[in_doubt], b[in_doubt])
+            _require_evidence(runs, context, ids, a[in_doubt], b[in_doubt], np.isnan(step[in_doubt]))
     return joined
 
 
@@ -192,21 +236,18 @@ def _skipped_between(runs: Runs, context: Context, a: Array, b: Array, counted: 
     return cut
 
 
-def _require_flags_to_decide(runs: Runs, context: Context, ids: Array, a: Array, b: Array) -> None:
-    """Where the recorder flags ends, an unflagged id goes on. But two files that both open with id 0 may not."""
-    undecided = np.ones(len(a), bool)
-    if runs.has(ENDS | CLOSING).any():
-        opening = np.full(context.files.max() + 1, NEW)
-        np.minimum.at(opening, context.files, runs["record"])
-        opens = runs["record"] == opening[context.files]
-        opens_file = np.isin(
-            context.files.astype(np.int64) << 32 | ids, (context.files.astype(np.int64) << 32 | ids)[opens]
-        )
-        counts_anew = np.isin(runs["id"].take(b).to_pylist(), ["0", "1"])
-        undecided = opens_file[a] & opens_file[b] & counts_anew
+def _require_evidence(runs: Runs, context: Context, ids: Array, a: Array, b: Array, untimed: Array) -> None:
+    """An id goes on by its timestamps, or if the recorder flags ends. Not so in two files that open with id 0."""
+    opening = np.full(context.files.max() + 1, NEW)
+    np.minimum.at(opening, context.files, runs["record"])
+    uses = context.files.astype(np.int64) << 32 | ids
+    opens_file = np.isin(uses, uses[runs["record"] == opening[context.files]])
+    undecided = opens_file[a] & opens_file[b] & np.isin(runs["id"].take(b).to_pylist(), ["0", "1"])
+    if not runs.has(ENDS | CLOSING).any():
+        undecided |= untimed
     if undecided.any():
         raise UndecidedError(
-            "and no `t`, flag or `new_obs` tells whether they are one episode. Set `id_scope: all` if "
+            "and no step counter, flag or `new_obs` tells whether they are one episode. Set `id_scope: all` if "
             "they are, or `id_scope: file` if each file numbers its own episodes.",
             b[undecided][0],
             a[undecided][0],
@@ -217,8 +258,17 @@ def _has_foreign_successor(runs: Runs, first: Array, last: Array, files: Array) 
     """True where the recorder plainly wrote the next episode's first observation as the last `new_obs`."""
     order = np.lexsort((runs["position"][first], runs["record"][first], files[first]))
     begins, ends = runs["first_obs"][first[order]], runs["final_obs"][last[order]]
-    matches = ends[:-1] == begins[1:]
     foreign = np.zeros(len(first), bool)
-    if (begins != begins[0]).any() and 2 * matches.sum() >= np.count_nonzero(ends[:-1]):
-        foreign[order[:-1]] = matches
+    if not ends[:-1].any():
+        return foreign
+    distinct, uses = np.unique(begins, return_counts=True)
+    chance = (uses * (uses - 1)).sum() / (len(begins) * (len(begins) - 1))
+    # With several environments, the episode that follows is not the next one to appear.
+    is_whole = runs.has(ENDS)[last[order]] & ((first != last) | (runs["length"][first] > 1))[order]
+    anywhere = is_whole & (ends != begins)
+    anywhere[anywhere] = np.isin(ends[anywhere], distinct)
+    by_luck = (np.append(ends[:-1] == begins[1:], False), chance), (anywhere, 1 - (1 - chance) ** len(begins))
+    for matches, luck in by_luck:
+        if luck < 1 and matches.sum() >= (1 + luck) / 2 * np.count_nonzero(ends[:-1]):
+            foreign[order[matches]] = True
     return foreign

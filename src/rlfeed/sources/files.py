@@ -33,6 +33,8 @@ class SourceFile:
     stamp: str = ""
     member: str | None = None
     archive_stamp: str = ""
+    partition: tuple[tuple[str, str], ...] = ()
+    """The `key=value` folders between the path that the user gave and the file."""
     limits: Limits = field(default=Limits(), compare=False)
     fetched: tuple[int, bytes] | None = field(default=None, compare=False, repr=False)
 

@@ -10,6 +10,7 @@ import stat
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
+from urllib.parse import unquote
 
 from rlfeed.config import Config, Limits
 from rlfeed.errors import DataError, MissingPathError, Report, fail
@@ -20,6 +21,7 @@ _MARKER = re.compile(
     r"(^|/)(\.[^/.][^/]*|__MACOSX|__pycache__|_temporary|_delta_log)(/|$)"
     r"|(^|/)(_[^./]*|Thumbs\.db|desktop\.ini|[^/]*\$folder\$|[^/]*\.crc)$"
 )
+_PARTITION = re.compile(r"/(\w[\w.]*)=([^/=]+)(?=/)")
 _DIGITS = re.compile(r"(\d+)")
 _REMOTE_STAMPS = ("ETag", "etag", "generation", "md5Hash", "LastModified", "last_modified", "mtime", "created")
 
@@ -70,10 +72,10 @@ def _list_path(path: str, rank: int, config: Config, report: Report) -> Listing:
             files = _find_local(place, path) if place.is_local else _find_remote(place)
         if files is not None:
             named = [file.place.path for file in files] == [place.path] and not _is_archive(files[0])
-            opened = []
+            opened: list[SourceFile] = []
             for file in files:
                 try:
-                    opened += _members(file, config.limits)
+                    opened += (_partitioned(member, place) for member in _members(file, config.limits))
                 except DataError as error:
                     report(error)
             return Listing(place.name, sorted(opened, key=lambda file: natural_key(file.name)), rank, named)
@@ -130,12 +132,17 @@ def _find_remote(place: Place) -> list[SourceFile] | None:
 def _remote_stamp(info: Mapping[str, Any]) -> str:
     stamp = next((str(info[key]) for key in _REMOTE_STAMPS if info.get(key)), None)
     # Without any sign of change, a file must count as changed every time.
-    return os.urandom(8).hex() if stamp is None else stamp.strip('"')
+    return os.urandom(8).hex() if stamp is None else stamp.strip('"').replace(":", "-")
 
 
 def _past_fixed_part(path: str, pattern: str) -> str:
     """What a search added to the path that the user wrote. Only that can make a file a marker."""
     return path[len(posixpath.commonprefix([path + "/", pattern + "/"]).rpartition("/")[0]) :]
+
+
+def _partitioned(file: SourceFile, given: Place) -> SourceFile:
+    pairs = _PARTITION.findall(_past_fixed_part(file.name, given.name)) if "=" in file.name else ()
+    return replace(file, partition=tuple((key, unquote(value)) for key, value in pairs)) if pairs else file
 
 
 def _is_archive(file: SourceFile) -> bool:
@@ -152,7 +159,7 @@ def _members(file: SourceFile, limits: Limits) -> list[SourceFile]:
     for entry in entries:
         if stat.S_ISLNK(entry.external_attr >> 16):
             continue
-        member = SourceFile(file.place, entry.file_size, f"crc{entry.CRC}", entry.filename, file.stamp, limits)
+        member = SourceFile(file.place, entry.file_size, f"crc{entry.CRC}", entry.filename, file.stamp, limits=limits)
         if entry.filename in members or _is_archive(member):
             fault = "is in the archive twice" if entry.filename in members else "is an archive in an archive"
             raise DataError(f"{fault}. Unpack {file.name} first.", member.name)

@@ -16,7 +16,8 @@ from rlfeed.sources import relay
 from rlfeed.sources.places import Place
 from rlfeed.store.cache import CacheEntry
 from rlfeed.store.folder import Folder
-from rlfeed.store.manifest import FileEntry, digest
+from rlfeed.store.manifest import FileEntry, SegmentEntry, digest
+from rlfeed.store.segments import Segment
 
 
 class Fetcher:
@@ -41,6 +42,9 @@ class Fetcher:
                 list(pool.map(self._bring, absent))
             self._cached().settle()
         return [self._map(file) for file in files]
+
+    def segments(self, entries: Sequence[SegmentEntry]) -> list[Segment]:
+        return list(map(Segment, entries, self.buffers(entries), map(self.name, entries)))
 
     def name(self, file: FileEntry) -> str:
         return (self.folder.place / file.path).name

@@ -73,7 +73,7 @@ def merge(layouts: Iterable[Layout]) -> dict[Key, Spec]:
         least = [np.dtype(leaf.least) for leaf in leaves]
         dtype = widest([np.dtype(leaf.dtype) for leaf in leaves], least)
         if len(leaves) < len(distinct):
-            dtype = nullable(dtype, np.result_type(*least))
+            dtype = nullable(key, dtype, max(least, key=lambda own: (own.itemsize, own.kind != "f")))
         specs[key] = Spec(dtype, leaves[0].shape)
     return specs
 

@@ -79,8 +79,7 @@ class Store:
         """Fetches those that are not on this machine yet."""
         wanted = [int(number) for number in numbers]
         absent = {n: self.manifest.segments[n] for n in wanted if n not in self._segments}
-        for (number, entry), data in zip(absent.items(), self.fetcher.buffers(list(absent.values())), strict=True):
-            self._segments[number] = Segment(entry, data, self.fetcher.name(entry))
+        self._segments.update(zip(absent, self.fetcher.segments(list(absent.values())), strict=True))
         return [self._segments[number] for number in wanted]
 
     def map_local_segments(self) -> None:
