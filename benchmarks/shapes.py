@@ -67,8 +67,8 @@ def measure(table, files, folder):
         import ray.data
 
         ray.data.DataContext.get_current().enable_progress_bars = False
-        datasets = episodes.to_ray(), ray.data.read_parquet(str(folder / "export"))
-        iterate(rlfeed.load(lambda: data.steps(1000)).to_ray(4))  # starts the workers
+        episodes.to_ray().write_parquet(folder / "same")  # which also starts the workers
+        datasets = episodes.to_ray(), ray.data.read_parquet(str(folder / "same"))
         on_ray = list(map(iterate, datasets))
     shutil.rmtree(folder)
     return [show(t, "s") for t in times] + [f"{r / 1e6:.3g}M/s" for r in rates] + [show(t, "s") for t in on_ray + later]

@@ -69,3 +69,11 @@ def test_normalising_with_saved_statistics(tmp_path):
 def test_a_mix_is_normalised_as_one():
     batch = next(rlfeed.mix([column(np.zeros(10)), column(np.ones(900))]).batches(100, normalize=["obs"]))
     assert set(batch["obs"]) == {-1, 1}
+
+
+def test_kept_statistics_that_were_cut_short_are_computed_again(cache):
+    episodes = of({"obs": [1.0, 3.0], "actions": [0, 0]})
+    episodes.stats()
+    for size, path in zip((0, 100), cache.rglob("*.npz"), strict=True):
+        path.write_bytes(path.read_bytes()[:size])
+    assert episodes.stats()["obs"].mean == 2

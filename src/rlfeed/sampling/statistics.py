@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-import os
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -38,16 +40,15 @@ def compute_stats(view: View, names: Sequence[str] | None, cache: Path) -> Stats
     ]
     entry = CacheEntry(cache, digest(f"statistics 1 {view.content_key}".encode()), f"statistics of {view.store.name}")
     paths = {key: entry.path / f"{digest(repr(key).encode())}.npz" for key in keys}
-    if absent := [key for key in keys if not paths[key].exists()]:
-        for key, stats in _measure(view, absent).items():
+    found = {key: stats for key in keys if (stats := _read(paths[key]))}
+    if absent := [key for key in keys if key not in found]:
+        found |= _measure(view, absent)
+        for key in absent:
             draft = entry.path / f"{uuid.uuid4().hex}.npz"
-            with draft.open("wb") as stream:
-                np.savez(stream, **{field.name: getattr(stats, field.name) for field in fields(stats)})
-                stream.flush()
-                os.fsync(stream.fileno())
+            np.savez(draft, **{field.name: getattr(found[key], field.name) for field in fields(ColumnStats)})
             draft.replace(paths[key])
         entry.settle()
-    return Stats({key: _read(paths[key]) for key in keys})
+    return Stats({key: found[key] for key in keys})
 
 
 def pooled(parts: Sequence[Stats], shares: Sequence[float]) -> Stats:
@@ -63,24 +64,30 @@ def pooled(parts: Sequence[Stats], shares: Sequence[float]) -> Stats:
     return Stats(leaves)
 
 
-def _read(path: Path) -> ColumnStats:
-    with np.load(path) as arrays:
+def _read(path: Path) -> ColumnStats | None:
+    """None if it is absent, or was cut short by a power failure."""
+    with suppress(OSError, EOFError, ValueError, BadZipFile), np.load(path) as arrays:
         return ColumnStats(**arrays)
+    return None
 
 
 def _measure(view: View, keys: list[Key]) -> dict[Key, ColumnStats]:
     from rlfeed.sampling.columns import Columns  # compiled code, which kept statistics don't need
 
     reader = Columns(view)
-    found: dict[Key, ColumnStats] = {}
-    # A column at a time, so that a wide table's kept values don't add up.
-    for name in dict.fromkeys(str(key[0]) for key in keys):
+
+    def measure(name: str) -> dict[Key, ColumnStats]:
         own = {key: _Accumulator(view.schema[key].shape, view.num_steps) for key in keys if key[0] == name}
         for chunk in reader.scan([name], 2**20):
             for key, accumulator in own.items():
                 accumulator.add(chunk[key])
-        found |= {key: accumulator.result() for key, accumulator in own.items()}
-    return found
+        return {key: accumulator.result() for key, accumulator in own.items()}
+
+    # Two columns at a time, so that a wide table's kept values don't add up.
+    names = list(dict.fromkeys(str(key[0]) for key in keys))
+    reader.open(names)
+    with ThreadPoolExecutor(2) as pool:
+        return {key: stats for found in pool.map(measure, names) for key, stats in found.items()}
 
 
 class _Accumulator:
