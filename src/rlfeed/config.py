@@ -17,7 +17,8 @@ from rlfeed.errors import ConfigError, MissingPathError, suggestion
 ROLES = ("obs", "actions", "rewards", "new_obs", "terminateds", "truncateds", "eps_id", "t", "agent")
 CONFIG_SUFFIXES = (".yaml", ".yml")
 _DECODING_KEYS = {
-    "format", "columns", "id_scope", "dtypes", "exclude", "episode_end", "policy", "csv_options", "on_error",
+    "format", "columns", "id_scope", "record_is", "dtypes", "exclude", "episode_end", "policy", "csv_options",
+    "on_error",
 }  # fmt: skip
 
 
@@ -66,6 +67,7 @@ class Config(_Model):
     columns: dict[str, str | tuple[str, ...] | None] = {}
     episode_end: str | None = None
     id_scope: Literal["file", "all"] | None = None
+    record_is: Literal["step", "episode"] | None = None
     policy: str | None = None
     dtypes: dict[str, str] = {}
     exclude: tuple[str, ...] = ()

@@ -98,4 +98,5 @@ def _view(ds: Any, ioctx: Any) -> tuple[View, bool]:
     def dataset() -> Any:
         return ds
 
-    return view_of_loaded(ds, make_config(dataset, cache_dir=ioctx.input_config.get("cache_dir"))), False
+    config = make_config(dataset, record_is="step", cache_dir=ioctx.input_config.get("cache_dir"))
+    return view_of_loaded(ds, config), False

@@ -104,3 +104,18 @@ def test_what_a_target_cant_hold_is_named_first(to, losses, kept, tmp_path):
     assert not list(tmp_path.iterdir())
     assert len(episodes.export(tmp_path / TARGETS[to], to, allow_loss=True)) == len(losses)
     assert lengths(rlfeed.load(tmp_path / TARGETS[to])) == kept
+
+
+@pytest.mark.parametrize("to", ["d4rl", "minari"])
+def test_a_column_that_an_info_would_overwrite_is_named(to, tmp_path):
+    episodes = of([made | {"cost": made["rewards"], "infos": {"cost": -made["rewards"]}} for made in make_episodes()])
+    with pytest.raises(rlfeed.ConfigError, match="'cost' is left out"):
+        episodes.export(tmp_path / TARGETS[to], to)
+
+
+def test_bytes_in_json_and_tuples_in_d4rl_come_back(tmp_path):
+    made = make_episodes([2], obs=[3, (2,)])
+    of([made[0] | {"jpeg": [b"\xff\xd8", b"\0"]}]).export(tmp_path / "a.json", "json")
+    assert rlfeed.load(tmp_path / "a.json")[0]["jpeg"].tolist() == [b"\xff\xd8", b"\0"]
+    of(made).export(tmp_path / "a.hdf5", "d4rl")
+    assert_same_episodes(rlfeed.load(tmp_path / "a.hdf5"), made)

@@ -200,3 +200,26 @@ def test_printed_tensors_and_a_status_named_state(tmp_path):
     assert observed(rlfeed.load(path)) == [[[1, 2]]]
     with pytest.raises(rlfeed.DataError, match="both 'state' and 'state_0'"):
         of({"state": ["RUNNING"], "state_0": [1.0], "action": [0]})
+
+
+def test_a_masked_value_is_not_served():
+    episodes = of([{"obs": np.zeros(3), "actions": np.zeros(3), "rewards": np.ma.masked_equal([1, -999, 3], -999)}])
+    np.testing.assert_equal(episodes[0]["rewards"], [1, np.nan, 3])
+
+
+def test_what_a_loader_gives_in_error_is_named():
+    import pandas as pd
+    import polars as pl
+    import torch
+
+    frame, zeros = pd.DataFrame({"obs": [0, 1], "action": [0, 1]}), np.zeros(2)
+    faulty = {
+        "two columns named 'obs'": pd.concat([frame, frame[["obs"]]], axis=1),
+        "returned a LazyFrame": pl.from_pandas(frame).lazy(),
+        "column 'actions'.*detach": [{"obs": zeros, "actions": torch.ones(2, requires_grad=True)}],
+        "give steps as a list": [{"obs": zeros, "actions": (0, 1)}],
+        "row 2: has no value in 'action/x'": frame.assign(action=[{"k": 1, "x": 1}, {"k": 0}]),
+    }
+    for message, loaded in faulty.items():
+        with pytest.raises(rlfeed.DataError, match=message):
+            of(loaded)

@@ -33,6 +33,7 @@ _READING = {
     "columns": _flag(list[str], "--column", "A role's source column, such as obs='state_*' or obs=x,y.", "ROLE=COLUMN"),
     "episode_end": _flag(str, "--episode-end", "The one column that ends episodes.", "COLUMN"),
     "id_scope": _flag(str, "--id-scope", "Where episode ids are unique.", "file|all"),
+    "record_is": _flag(str, "--record-is", "What one row or line holds.", "step|episode"),
     "policy": _flag(str, "--policy", "One policy of a multi-agent recording."),
     "dtypes": _flag(list[str], "--dtype", "A cast, such as obs=float32.", "COLUMN=TYPE"),
     "exclude": _flag(list[str], "--exclude", "A column not to read.", "COLUMN"),

@@ -31,6 +31,10 @@ class _Hdf5(Target):
                 self.leave_out(str(key[0]), "it holds text, times or objects")
             elif any("/" in str(part) or part in ("", ".") for part in key):
                 self.leave_out(str(key[0]), "HDF5 can't hold a name like this")
+        among_infos = {key[1:2] for key in view.schema if key[0] == "infos" and "infos" in self.names}
+        for name in [name for name in self.names if name not in (*self.renamed, "infos", "new_obs")]:
+            if (name,) in among_infos or () in among_infos:
+                self.leave_out(name, "it would go among the infos, where its place is taken")
 
     def path_of(self, key: Key) -> str:
         """Columns that the format has no name for go among the infos."""

@@ -108,6 +108,8 @@ class JsonTarget(_Chunked):
 def _cell(name: str, values: Any) -> bytes:
     if not isinstance(values, np.ndarray) or (values.dtype != object and name in ("obs", "new_obs")):
         return b'"' + pack(values).encode() + b'"'
+    if values.dtype == object and bytes in map(type, values):
+        return b'"' + pack(values.tolist()).encode() + b'"'
     if values.dtype == object or (values.dtype.kind == "f" and not math.isfinite(np.abs(values).max(initial=0))):
         return arrow.dump(values.tolist())
     # As float64, so that the digits give exactly the value in any reader.

@@ -80,6 +80,8 @@ class Reading:
     def isolate(self, numbers: Sequence[int] | Array, decode: Callable[[slice], Iterable[T]]) -> Iterator[T]:
         """Decode many records at once. If that fails, halve them until the bad ones stand alone."""
         pending = [slice(0, len(numbers))] if len(numbers) else []
+        if self.config.record_is == "episode":  # they differ in length, so they would fail together
+            pending = [slice(row, row + 1) for row in reversed(range(len(numbers)))]
         while pending:
             span = pending.pop()
             try:

@@ -55,6 +55,9 @@ class Columns:
         elif all(issubclass(kind, dict) for kind in kinds):
             for name in dict.fromkeys(chain.from_iterable(cells)):
                 self.add((*key, str(name)), [cell.get(name) for cell in cells])
+        elif kinds == {list} and self.config.record_is == "episode" and all(map(_is_dict_a_step, cells)):
+            for name in dict.fromkeys(name for cell in cells for step in cell for name in step):
+                self.add((*key, str(name)), [[step.get(name) for step in cell] for cell in cells])
         elif kinds == {tuple}:
             self._add_members(key, cells)
         else:
@@ -147,6 +150,10 @@ def _shape(cell: Any) -> Any:
     if isinstance(cell, list | tuple):
         return (len(cell), *_shape(cell[0])) if cell else (0,)
     return ("dict",) if isinstance(cell, dict) else ("text",) if isinstance(cell, str) else np.shape(cell)
+
+
+def _is_dict_a_step(cell: list[Any]) -> bool:
+    return set(map(type, cell)) == {dict}
 
 
 def _is_tuple(cell: list[Any]) -> bool:

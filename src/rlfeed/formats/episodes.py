@@ -78,7 +78,8 @@ def _align(leaves: Leaves, reading: Reading, flat: bool = False) -> tuple[int, d
     counter = next(key for key in leaves if roles.get(str(key[0])) == "actions")
     steps, shifts = lengths[counter], {}
     if steps is None:
-        raise DataError(f"{label(counter)!r} is a single value, not a row a step")
+        hint = ". A tuple stands for a tuple space: give steps as a list." if isinstance(counter[-1], int) else ""
+        raise DataError(f"{label(counter)!r} is a single value, not a row a step{hint}")
     for key, length in lengths.items():
         role = roles.get(str(key[0]))
         if key[0] in reading.config.exclude:
@@ -100,4 +101,4 @@ def _align(leaves: Leaves, reading: Reading, flat: bool = False) -> tuple[int, d
 
 def _constant(value: Any, rows: int) -> Array:
     value = value[()] if hasattr(value, "shape") else value
-    return np.full(rows, value, object if isinstance(value, str | bytes) else None)
+    return np.full(rows, value, object if isinstance(value, str | bytes | dict) else None)

@@ -10,6 +10,7 @@ from rlfeed.formats.base import Fragment, Reading, Split
 from rlfeed.formats.d3rlpy import D3rlpy
 from rlfeed.formats.d4rl import D4rl
 from rlfeed.formats.exorl import Exorl
+from rlfeed.formats.groups import EpisodeGroups
 from rlfeed.formats.imitation import Imitation
 from rlfeed.formats.minari import Minari
 from rlfeed.formats.ogbench import OgBench
@@ -22,14 +23,15 @@ class _Container(ArrayFormat):
 
     def fragments(self, root: Group, split: Split, reading: Reading) -> Iterator[Fragment]:
         # With a column map the user has said what the arrays are, so no layout shifts them.
-        layouts = () if {"obs", "actions"} <= reading.config.columns.keys() else self.layouts
+        is_mapped = {"obs", "actions"} <= reading.config.columns.keys()
+        layouts = [layout for layout in self.layouts if not is_mapped or isinstance(layout, Robomimic | EpisodeGroups)]
         return next((layout for layout in layouts if layout.matches(root)), D4rl()).fragments(root, split, reading)
 
 
 class Hdf5(_Container):
     suffixes = HDF5_SUFFIXES
     magic = (HDF5_MAGIC[:4],)
-    layouts = (Minari(), D3rlpy(), Robomimic())
+    layouts = (Minari(), D3rlpy(), Robomimic(), EpisodeGroups())
 
 
 class Npz(_Container):

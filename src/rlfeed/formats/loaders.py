@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from rlfeed.batch import Key, flatten
+from rlfeed.batch import Key, flatten, label
 from rlfeed.config import Config
+from rlfeed.dtypes import blanks, least_type, nullable
 from rlfeed.errors import ConfigError, DataError
 from rlfeed.formats.base import FRAGMENT_BYTES, Fragment, Reading
 from rlfeed.formats.cells import Columns
 from rlfeed.formats.episodes import episode_fragments, flat_fragments, per_step
-from rlfeed.formats.tables import table_fragments
+from rlfeed.formats.tables import require_distinct, table_fragments
 
 _KINDS = "a Ray dataset, an Arrow table, a DataFrame, a dict of arrays or an iterable of episode dicts"
 
@@ -59,15 +60,20 @@ def loaded_fragments(loaded: Any, reading: Reading) -> Iterator[Fragment]:
 
 
 def _is_table(value: Any) -> bool:
-    return isinstance(value, pa.Table | pa.RecordBatch) or hasattr(value, "columns")
+    return isinstance(value, pa.Table | pa.RecordBatch) or (isinstance(value, Sized) and hasattr(value, "columns"))
 
 
 def _table_fragments(table: Any, rows_before: int, reading: Reading) -> Iterator[Fragment]:
     if hasattr(table, "iloc"):  # pandas, whose cells may be arrays of any shape
-        cells = {name: series.to_numpy() for name, series in table.items()}
+        require_distinct(list(table.columns), reading)
+        cells = {name: table.index.get_level_values(name).to_numpy() for name in table.index.names if name is not None}
+        cells |= {name: series.to_numpy() for name, series in table.items()}
         yield from _array_fragments(cells, rows_before, reading)
         return
-    table = table if isinstance(table, pa.Table | pa.RecordBatch) else pa.table(table)
+    try:
+        table = table if isinstance(table, pa.Table | pa.RecordBatch) else pa.table(table)
+    except (pa.ArrowException, TypeError, ValueError) as error:
+        raise DataError(f"gave a {type(table).__name__} that Arrow can't take: {error}", reading.name) from None
     step = max(1, FRAGMENT_BYTES * len(table) // max(1, table.nbytes))
     for start in range(0, len(table), step):
         yield from table_fragments(table.slice(start, step), rows_before + start + 1, reading)
@@ -85,11 +91,17 @@ def _array_fragments(arrays: Mapping[str, Any], rows_before: int, reading: Readi
 def _columns(arrays: Mapping[str, Any], reading: Reading) -> Columns:
     columns = Columns(reading.config)
     for key, value in flatten(arrays).items():
-        _add(columns, key, value)
+        try:
+            _add(columns, key, value)
+        except (TypeError, RuntimeError) as error:  # a tensor that NumPy can't see as it is
+            raise DataError(f"column {label(key)!r} can't be read as an array: {error}") from None
     return columns
 
 
 def _add(columns: Columns, key: Key, value: Any) -> None:
+    if hasattr(value, "mask") and np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        dtype = nullable(key, value.dtype, least_type(value.compressed()))
+        value = np.where(value.mask, blanks((), dtype), value.data.astype(dtype))
     if hasattr(value, "__array__"):
         value = np.asarray(value)
         if value.ndim and value.dtype.kind in "OUS":

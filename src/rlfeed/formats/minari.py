@@ -62,7 +62,7 @@ class Minari(ArrayFormat):
 def _episode(stored: dict[Key, Any], number: int, spaces: Spaces, reading: Reading) -> Iterator[Fragment]:
     leaves: dict[Key, Any] = {("eps_id",): number}
     for key, leaf in stored.items():
-        key = _tuple_positions(key, spaces)
+        key = tuple_positions(key, spaces)
         shape = tuple(spaces.get(key, {}).get("shape", leaf.shape[1:]))
         if key[0] in ("observations", "actions") and _is_jpeg(leaf, shape):
             leaf = _Frames(leaf)
@@ -79,10 +79,10 @@ def _episode(stored: dict[Key, Any], number: int, spaces: Spaces, reading: Readi
     yield from episode_fragments(leaves, number, reading)
 
 
-def _tuple_positions(key: Key, spaces: Spaces) -> Key:
+def tuple_positions(key: Key, spaces: Spaces) -> Key:
     found: Key = ()
     for name in map(str, key):
-        in_tuple = name.startswith("_index_") or spaces.get(found, {}).get("type") == "Tuple"
+        in_tuple = re.fullmatch(r"_index_\d+", name) or spaces.get(found, {}).get("type") == "Tuple"
         found += (int(name.removeprefix("_index_")) if in_tuple else name,)
     return found
 

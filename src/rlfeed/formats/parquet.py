@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -15,9 +14,12 @@ import pyarrow.parquet as pq
 from rlfeed.batch import Array, Key
 from rlfeed.errors import DataError, Error
 from rlfeed.formats.base import FRAGMENT_BYTES, Format, Fragment, Reading, Split
-from rlfeed.formats.roles import USUAL_NAMES, plain
+from rlfeed.formats.roles import USUAL_NAMES, find_roles, plain
 from rlfeed.formats.tables import table_fragments
 from rlfeed.sources.files import IN_MEMORY_BYTES, SourceFile, check_unpacked_size
+
+_NUMBER = r"true|false|-?\d{1,18}(\.\d+)?"
+_PLAIN_INTEGER = r"0|-?[1-9]\d{0,17}"
 
 
 class Parquet(Format):
@@ -60,11 +62,18 @@ def _partition_values(file: SourceFile, stored: list[str], reading: Reading) -> 
     for name, text in file.partition:
         if name in (*stored, *reading.config.exclude) or text == "__HIVE_DEFAULT_PARTITION__":
             continue
-        number = re.fullmatch(r"true|false|-?(0|[1-9]\d{0,17})(\.\d+)?", text.lower())
+        # As numbers, the ids 1.1 and 1.10 would be one.
+        is_id = name in getattr(find_roles([*stored, *dict(file.partition)], reading.config).get("eps_id"), "names", ())
+        number = re.fullmatch(_PLAIN_INTEGER if is_id else _NUMBER, text.lower())
+        number = None if reading.config.dtypes.get(name) == "object" else number
         # A folder such as step=50000 names a checkpoint, and is no clock of the steps in it.
         key = (f"{name}_in_path" if plain(name) in USUAL_NAMES["t"] else name,)
-        values[key] = np.array([json.loads(number[0])]) if number else np.array([text], object)
+        values[key] = np.array([_value(number[0])]) if number else np.array([text], object)
     return values
+
+
+def _value(text: str) -> bool | float:
+    return text == "true" if text.isalpha() else float(text) if "." in text else int(text)
 
 
 def _decoded_bytes(group: pq.RowGroupMetaData) -> int:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 from rlfeed.batch import Array, Key, label
+from rlfeed.config import Config
 from rlfeed.dtypes import concatenate
 from rlfeed.errors import DataError, brief
 from rlfeed.formats import pickles
 from rlfeed.formats.base import DEFAULT_POLICY, Fragment, Reading
 from rlfeed.formats.cells import Columns, check_depth, in_column
+from rlfeed.formats.roles import FLAGS, find_roles
 
 BATCH_TYPES = ("SampleBatch", "MultiAgentBatch")
 # Columns that can't be tuples come first: they give the number of steps that the others are read by.
@@ -39,9 +41,9 @@ def _decode(records: Sequence[Any], numbers: Array, reading: Reading, text: bool
             yield from _decode([record["value"] for record in alike], own, reading, text)
         elif "policy_batches" in names and alike[0]["policy_batches"] is not None:
             yield from _multi_agent(alike, own, reading, text)
-        elif _is_batch(alike[0]):
+        elif _is_batch(alike[0], reading.config):
             yield from _SampleBatches(reading, text).decode(alike, own, DEFAULT_POLICY)
-        elif start == len(alike) and not any(map(_is_batch, records[start:])):
+        elif start == len(alike) and not any(_is_batch(record, reading.config) for record in records[start:]):
             # Rows may leave out keys, and are still one table.
             yield from _rows(records, numbers, reading, text)
             return
@@ -49,15 +51,33 @@ def _decode(records: Sequence[Any], numbers: Array, reading: Reading, text: bool
             yield from _rows(alike, own, reading, text)
 
 
-def _is_batch(record: Record) -> bool:
+def _is_batch(record: Record, config: Config) -> bool:
     if isinstance(kind := record.get("type"), str) and kind in BATCH_TYPES:
         return True
     # Without a type, columns show in that a step's own numbers are lists. A row may have [reward].
     counted = [record[name] for name in _COUNTING[:-1] if name in record]
-    return bool(counted) and all(isinstance(value, list | np.ndarray) and len(value) > 1 for value in counted)
+    if config.record_is or not counted or min(map(_length, counted)) < 2:
+        return False
+    # One flag for the whole record, or a final observation, is no SampleBatch's.
+    lengths = {role: _length(record[source.names[0]]) for role, source in find_roles(record, config).items()}
+    return all(lengths.get(role, 1) for role in (*FLAGS, "last")) and lengths.get("obs") != len(counted[0]) + 1
+
+
+def _length(value: Any) -> int:
+    return len(value) if isinstance(value, list | np.ndarray) else 0
+
+
+def _is_whole_frame(record: Record) -> bool:
+    """True for a table as pandas writes it unless asked for records: by column and index, or beside its header."""
+    if "data" in record and record.keys() <= {"columns", "index", "schema", "data"}:
+        return True
+    columns = list(record.values())
+    return set(map(type, columns)) == {dict} and all(c and all(map(str.isdigit, map(str, c))) for c in columns)
 
 
 def _rows(records: Sequence[Record], numbers: Array, reading: Reading, text: bool) -> Iterator[Fragment]:
+    if text and numbers.tolist() == [1] and not reading.config.record_is and _is_whole_frame(records[0]):
+        raise DataError("holds a whole table in one record. Save it with `to_json(path, orient='records')`.")
     policies = [record.get("module_id") for record in records] if "module_id" in records[0] else [None]
     if len(names := dict.fromkeys(map(str, policies))) > 1:
         for name in names:
@@ -104,7 +124,8 @@ class _SampleBatches:
         leaves = self._columns.leaves
         in_order = {key: leaves[key] for name in names for key in leaves if key[0] == name}
         if sum(self._steps):
-            yield Fragment(in_order, np.repeat(numbers, self._steps), self._columns.missing, policy)
+            declared = self._reading.config.record_is == "episode"
+            yield Fragment(in_order, np.repeat(numbers, self._steps), self._columns.missing, policy, declared)
 
     def _add(self, key: Key, cells: list[Any]) -> None:
         check_depth(key)

@@ -32,7 +32,9 @@ USUAL_NAMES = {
     "t": ("t", "timestep", "time_step", "frame_index", "step_index", "step"),
     "agent": ("agent_index", "agent_id"),
 }  # fmt: skip
-_ANY_END = ("dones", "done", "next.done", "is_last")
+_ANY_END = ("dones", "done", "next.done", "is_last", "dones_float")
+_START = ("is_first", "episode_starts", "episode_start")
+_NOT_TERMINAL = ("not_done", "not_dones", "not_terminal")
 _HINTS = {"obs": "obs|state|feat", "actions": "act", "rewards": "rew", "eps_id": "epi|traj|_id$"}
 _VECTORS = ("obs", "new_obs", "actions")
 FLAGS = ("terminateds", "truncateds")
@@ -89,6 +91,12 @@ def _find_roles(
     for role in USUAL_NAMES:
         if role not in dict(chosen) and (source := _usual(role, [n for n in names if n not in taken])):
             roles[role] = source
+    if "terminateds" not in {*roles, *dict(chosen)}:
+        going_on = (*_NOT_TERMINAL, "masks") if "dones_float" in names else _NOT_TERMINAL  # as jaxrl names it
+        if flags := [name for name in names if plain(name) in going_on and name not in taken]:
+            roles["terminateds"] = Source((flags[0],), inverted=True)
+    if not {"eps_id", "t"} & {*roles, *dict(chosen)} and (first := [n for n in names if plain(n) in _START]):
+        roles["first"] = Source((first[0],))
     # Beside a terminal flag, these mark every end, so the others are time limits.
     if "truncateds" not in {*roles, *dict(chosen)} and ("terminateds" in roles or "terminateds" not in dict(chosen)):
         taken = {name for source in roles.values() for name in source.names}

@@ -26,15 +26,18 @@ _VARIABLE_TENSOR = "ray.data.arrow_variable_shaped_tensor"
 
 def table_fragments(table: pa.Table | pa.RecordBatch, first_row: int, reading: Reading) -> Iterator[Fragment]:
     """The fragments of a table whose first row has the number `first_row`."""
-    names = table.schema.names
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise DataError(f"has two columns named {twice!r}", reading.name)
+    require_distinct(table.schema.names, reading)
     for batch in table.to_batches() if isinstance(table, pa.Table) else [table]:
         numbers = np.arange(first_row, first_row + len(batch))
         first_row += len(batch)
         if len(batch):
             yield from _batch_fragments(batch, numbers, reading)
+
+
+def require_distinct(names: list[Any], reading: Reading) -> None:
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise DataError(f"has two columns named {twice!r}", reading.name)
 
 
 def _batch_fragments(batch: pa.RecordBatch, numbers: Array, reading: Reading) -> Iterator[Fragment]:
@@ -108,7 +111,10 @@ def _numbers(values: pa.Array) -> Array | None:
             return None
         return inner.reshape(len(values), len(items) // len(values), *inner.shape[1:])
     if pa.types.is_decimal(kind):
-        values = values.cast(pa.float64())
+        try:  # databases export their integers so
+            values = values.cast(pa.float64() if kind.scale else pa.int64())
+        except pa.ArrowInvalid:
+            return None
     elif not pa.types.is_primitive(kind) or pa.types.is_null(kind) or pa.types.is_time(kind):
         return None
     array = arrow.numbers(values)

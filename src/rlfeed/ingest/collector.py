@@ -13,6 +13,7 @@ from rlfeed.config import Config
 from rlfeed.dtypes import blanks, concatenate
 from rlfeed.errors import DataError
 from rlfeed.formats.base import FRAGMENT_BYTES, Fragment, Reading
+from rlfeed.formats.episode_rows import unfold
 from rlfeed.formats.roles import find_roles
 from rlfeed.ingest.rows import assign_roles
 from rlfeed.ingest.runs import Origins, make_piece
@@ -44,6 +45,10 @@ class Collector:
     def add(self, fragment: Fragment, source: int) -> None:
         self.policies.add(fragment.policy)
         if not len(fragment.records) or self._config.policy not in (None, fragment.policy):
+            return
+        if self._config.record_is == "episode" and not fragment.declared:
+            for episode in unfold(fragment, self._readings[source]):
+                self.add(episode, source)
             return
         fragment = self._last = self._completed(fragment)
         kind = (fragment.declared, signature(fragment.columns))

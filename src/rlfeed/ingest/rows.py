@@ -14,11 +14,13 @@ from rlfeed.config import Config
 from rlfeed.dtypes import blanks, least_type, nullable, overflows, widest
 from rlfeed.errors import DataError, brief
 from rlfeed.formats.base import Fragment
+from rlfeed.formats.episode_rows import require_steps
 from rlfeed.formats.roles import FLAGS, Source, find_roles, lacking_roles
-from rlfeed.store.index import CLOSING, DECLARED, ENDS, TERMINATED, TRUNCATED
+from rlfeed.store.index import CLOSING, DECLARED, ENDS, STARTS, TERMINATED, TRUNCATED
 from rlfeed.store.schema import CLOCK, SUCCESSOR_MASK
 
 _TIME_LIMIT = "TimeLimit.truncated"
+_UNDIVIDING = {"obs", "actions", "rewards", "agent"}
 _RESERVED = {"obs", "actions", "rewards", "new_obs", *FLAGS, "eps_id", "t", CLOCK, "_record"}
 
 
@@ -52,6 +54,13 @@ class _Assignment:
         self._roles = find_roles(self._by_name, config)
         if lacking := [role for role in ("obs", "actions") if role not in self._roles]:
             raise DataError(lacking_roles(self._by_name, lacking))
+        if not fragment.declared and config.record_is is None:
+            require_steps(fragment.columns, self._roles)
+        if not fragment.declared and "step_type" in self._by_name and self._roles.keys() <= _UNDIVIDING:
+            raise DataError(
+                "has only 'step_type' to divide its episodes, and recorders differ in which row holds a step's action "
+                "and reward. Align them in a loader function, or list the column in `exclude` if it means nothing such."
+            )
         self._faults: list[tuple[Array, Callable[[int], str]]] = []
         self._closing = self._absent("actions", np.all)
         if "rewards" in self._roles:
@@ -89,10 +98,12 @@ class _Assignment:
 
     def _require(self, role: str, combine: Any, on_closing_rows: bool = False) -> None:
         absent = self._absent(role, combine)
-        name = ", ".join(self._roles[role].names[:3])
-        self._faults.append(
-            (absent if on_closing_rows else absent & ~self._closing, lambda _: f"has no value in {name!r}")
-        )
+        masks = {key: self._fragment.missing[key] for key in self._keys(role) if key in self._fragment.missing}
+
+        def tell(row: int) -> str:
+            return f"has no value in {', '.join([label(key) for key, mask in masks.items() if mask[row]][:3])!r}"
+
+        self._faults.append((absent if on_closing_rows else absent & ~self._closing, tell))
 
     def _leaf(self, key: Key, unused: Array | None = None) -> Array:
         """A leaf with its null cells marked, but for those in rows where nothing reads them."""
@@ -159,7 +170,7 @@ class _Assignment:
         return obs, {key: new_obs[key] for key in obs}
 
     def _other_columns(self) -> dict[Key, Array]:
-        kept_too = {"agent", "last", *(("terminateds", "episode_end") if self._config.episode_end else ())}
+        kept_too = {"agent", "first", "last", *(("terminateds", "episode_end") if self._config.episode_end else ())}
         used = {name for role, source in self._roles.items() if role not in kept_too for name in source.names}
         return {
             (f"{name}_in_source" if name in _RESERVED else name, *key[1:]): self._leaf(key)
@@ -262,7 +273,8 @@ class _Assignment:
             terminated &= ends
             truncated = ends & (truncated | ~terminated)
         flags = np.full(self._count, DECLARED * self._fragment.declared, np.uint8)
-        for bit, flag in ((TERMINATED, terminated), (TRUNCATED, truncated), (ENDS, ends), (CLOSING, self._closing)):
+        marks = {TERMINATED: terminated, TRUNCATED: truncated, ENDS: ends, CLOSING: self._closing}
+        for bit, flag in (marks | ({STARTS: self._flag("first")} if "first" in self._roles else {})).items():
             flags |= flag.view(np.uint8) * np.uint8(bit)
         return flags
 

@@ -17,7 +17,7 @@ import xxhash
 from rlfeed import arrow
 from rlfeed.batch import Array, Key, label
 from rlfeed.ingest.rows import Rows
-from rlfeed.store.index import CLOSING, DECLARED, ENDS, TEXT_ID, Runs, changes, codes
+from rlfeed.store.index import CLOSING, DECLARED, ENDS, STARTS, TEXT_ID, Runs, changes, codes
 from rlfeed.store.segments import Piece
 
 CHECKSUM_WEIGHTS = {"obs": 1, "actions": 3, "rewards": 7}
@@ -65,7 +65,7 @@ def make_piece(rows: Rows, origins: Origins, keep: Array | None, policy: str) ->
         "final_obs": final_obs,
         "reward": np.where(is_closing, 0, _sums(_leaves(rows.columns, "rewards"), first, np.float64)),
         "checksum": np.where(is_closing, 0, checksums(rows.columns, first)),
-        "flags": rows.flags[last] | np.uint8(TEXT_ID * is_text),
+        "flags": rows.flags[last] | (rows.flags[first] & STARTS) | np.uint8(TEXT_ID * is_text),
         "id": _texts(rows.ids, first),
         "agent": _texts(rows.agents, first),
     }
@@ -132,7 +132,7 @@ def _run_starts(rows: Rows, origins: Origins) -> Array:
         starts = changes(origins.barriers, origins.records)
     else:
         starts = changes(origins.barriers, *(values for values in (rows.ids, rows.agents) if values is not None))
-        starts[1:] |= (rows.flags[:-1] & (ENDS | CLOSING) != 0) | (rows.flags[1:] & CLOSING != 0)
+        starts[1:] |= (rows.flags[:-1] & (ENDS | CLOSING) != 0) | (rows.flags[1:] & (STARTS | CLOSING) != 0)
         if rows.t is not None:
             starts[1:] |= (np.diff(rows.t) != 1) | (rows.t[1:] != np.floor(rows.t[1:]))
     for key, successors in rows.successors.items():

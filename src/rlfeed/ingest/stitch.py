@@ -13,6 +13,7 @@ from rlfeed.store.index import (
     ENDS,
     FOREIGN_SUCCESSOR,
     NO_SUCCESSOR,
+    STARTS,
     STORED_SUCCESSOR,
     TERMINATED,
     TRUNCATED,
@@ -204,7 +205,7 @@ def _joins(runs: Runs, context: Context, ids: Array, pairs: _Pairs, counts: bool
     a, b, step, proved = pairs.a, pairs.b, pairs.step, pairs.proved
     counted, gap = counts & (step == 1), counts & (step > 1)
     cuts = pairs.flagged | (step < 0) | (counts & (step == 0)) | (gap & ~proved) | (pairs.stored & ~proved & ~counted)
-    cuts |= (ids[a] == 0) & pairs.other_file & ~proved
+    cuts |= runs.has(STARTS)[b] | ((ids[a] == 0) & pairs.other_file & ~proved)
     cuts |= _skipped_between(runs, context, a, b, counted)
     joined: Array = pairs.candidates & (runs.has(DECLARED)[a] | ~cuts)
     if context.id_scope is None:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from rlfeed import arrow
 from rlfeed.batch import Array
 
-TERMINATED, TRUNCATED, ENDS, CLOSING, DECLARED, TEXT_ID = (1 << bit for bit in range(6))
+TERMINATED, TRUNCATED, ENDS, CLOSING, DECLARED, TEXT_ID, STARTS = (1 << bit for bit in range(7))
 """A run's flags. A CLOSING run is one row that holds only its episode's final observation."""
 NO_SUCCESSOR, STORED_SUCCESSOR, FOREIGN_SUCCESSOR = range(3)
 ENDINGS = ("unfinished", "terminated", "truncated", "terminated")
