@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import html
-import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -286,7 +285,7 @@ class Mixture(_Sampled):
 
 
 def mix(
-    sources: Sequence[Any] | Mapping[str, Any], weights: Sequence[float] | Mapping[str, float] | None = None
+    sources: Sequence[Any] | Mapping[Any, Any], weights: Sequence[float] | Mapping[Any, float] | None = None
 ) -> Mixture:
     """Sample several sources in fixed shares, equal by default.
 
@@ -294,7 +293,9 @@ def mix(
     """
     names = np.array(list(sources), object) if isinstance(sources, Mapping) else np.arange(len(sources))
     if isinstance(weights, Mapping):
-        weights = [weights.get(str(name), math.nan) for name in names]
+        if weights.keys() != set(names.tolist()):
+            raise ConfigError(f"The weights name {list(weights)}, but the sources are {names.tolist()}.")
+        weights = [weights[name] for name in names.tolist()]
     shares = np.ones(len(names)) if weights is None else np.array(weights, float)
     if shares.shape != names.shape or not (np.isfinite(shares).all() and shares.any() and shares.min() >= 0):
         raise ConfigError(f"{len(names)} sources need as many weights, none negative and not all zero, not {weights}.")

@@ -60,3 +60,15 @@ def test_real_defects():
     assert kinds(SHARED / "recorded/new_columns_cartpole_two_samples/data")["duplicate_episode"].count == 3
     assert kinds(SHARED / "other/d4rl-push-ball.hdf5")["time_limit_as_terminal"].count == 20
     assert rlfeed.check(SHARED / "rllib/cartpole/large.json").ok
+
+
+def test_a_duplicate_with_another_ending():
+    made = make_episodes([5, 6], endings=["terminated"])
+    assert "duplicate_episode" in kinds(of([*made, made[0] | {"terminateds": False}]))
+
+
+def test_one_open_bound_still_allows_rounding():
+    episodes = of({"obs": np.arange(3.0), "actions": np.float32([0, -5, 0.1])})
+    assert "action_out_of_bounds" not in kinds(episodes, action_bounds=(-np.inf, 0.1))
+    with pytest.raises(rlfeed.ConfigError, match="lower one first"):
+        kinds(episodes, action_bounds=(1, -1))

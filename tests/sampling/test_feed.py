@@ -209,3 +209,40 @@ def test_kept_kernels_load_without_the_compiler(tmp_path):
     )
     python("-c", code)
     assert python("-c", code).stdout.strip() == "False"
+
+
+def test_numpy_arguments_give_a_plain_state():
+    weights, two = np.ones(3), np.int64(2)
+    feed = ids(20).batches(two, rlfeed.Windows(two), seed=0, rank=two - 1, world_size=two, weights=weights)
+    feed.seek(two)
+    next(feed)
+    weights[0] = 5
+    plain = ids(20).batches(2, rlfeed.Windows(2), rank=1, world_size=2, seed=0, weights=[1, 1, 1])
+    plain.load_state_dict(json.loads(json.dumps(feed.state_dict())))
+    assert values(pickle.loads(pickle.dumps(feed))) == values(plain) == values(feed)
+
+
+@pytest.mark.parametrize(
+    ("name", "sample"),
+    [("mask", rlfeed.Windows(1)), ("goals", rlfeed.Goals()), ("discounts", rlfeed.Transitions(2)), ("source", None)],
+)
+def test_a_stored_column_is_not_silently_hidden(name, sample):
+    episodes = of({"obs": np.arange(3), "actions": np.zeros(3), name: [7, 8, 9]})
+    source, sample = (episodes, sample) if sample else (rlfeed.mix([episodes]), rlfeed.Transitions())
+    with pytest.raises(rlfeed.ConfigError, match=f"{name}_in_source"):
+        source.batches(3, sample, columns=["obs", name])
+    batch = next(source.batches(3, sample, columns=f"{name}_in_source", shuffle=False))
+    assert name in batch and batch[f"{name}_in_source"].ravel().tolist() == [7, 8, 9]
+
+
+def test_stored_next_actions_go_with_the_successor():
+    episodes = of([{"obs": np.arange(5), "actions": np.arange(4.0), "next_actions": np.arange(1.0, 5)}])
+    options = {"columns": ["new_obs", "next_actions"], "shuffle": False, "normalize": ["actions"]}
+    batch = next(episodes.batches(4, rlfeed.Transitions(3), **options))
+    np.testing.assert_allclose(episodes.stats().denormalize("actions", batch["next_actions"]), batch["new_obs"])
+
+
+@pytest.mark.parametrize("option", [{"normalize": True}, {"prefetch_bytes": None}, {"weights": ["a", "b", "c"]}])
+def test_options_of_the_wrong_kind(option):
+    with pytest.raises(rlfeed.ConfigError, match=next(iter(option))):
+        ids(20).batches(2, **option)

@@ -77,3 +77,20 @@ def test_kept_statistics_that_were_cut_short_are_computed_again(cache):
     for size, path in zip((0, 100), cache.rglob("*.npz"), strict=True):
         path.write_bytes(path.read_bytes()[:size])
     assert episodes.stats()["obs"].mean == 2
+
+
+def test_a_mix_is_scaled_by_the_sources_that_it_serves():
+    zeros, ones = column(np.zeros(4)), column(np.ones(4))
+    assert next(rlfeed.mix([zeros, ones], [1, 0]).batches(3, normalize=["obs"]))["obs"].tolist() == [0, 0, 0]
+    with pytest.raises(rlfeed.ConfigError, match="shape of 'obs'"):
+        rlfeed.mix([zeros, column(np.ones((4, 2)))]).stats()
+    with pytest.raises(rlfeed.ConfigError, match="weights name"):
+        rlfeed.mix({"a": zeros}, {"a": 1, "b": 1})
+
+
+def test_text_beside_numbers_is_left_as_it_is():
+    stats = of([{"obs": (["left", "right"], np.array([[0.0], [2.0]])), "actions": [0, 0]}]).stats()
+    assert stats["obs"][0] is None and stats["obs"][1].mean == [1]
+    assert stats.normalize("obs", ("up", [3.0])) == ("up", [2.0])
+    with pytest.raises(rlfeed.ConfigError, match=r"'obs/1' has shape \(1,\)"):
+        stats.normalize("obs", ("up", [3.0, 4.0]))

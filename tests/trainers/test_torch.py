@@ -1,6 +1,8 @@
+import copy
 import json
 import subprocess
 import sys
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -97,6 +99,7 @@ def test_cuda(episodes):
 
 
 RANK = """
+import copy
 import json, sys, torch
 from rlfeed.trainers.torch import BatchDataset
 torch.manual_seed(int(sys.argv[2]))
@@ -118,3 +121,46 @@ def test_ddp_ranks_find_their_place_and_one_seed(episodes, tmp_path, monkeypatch
     first, second = (json.loads(rank.communicate(timeout=120)[0].splitlines()[-1]) for rank in ranks)
     assert len(first) == len(second) == 3
     assert sorted(value for batch in first + second for value in batch) == list(range(23))
+
+
+def test_ranks_given_by_hand_share_a_seed(episodes):
+    seen = []
+    for rank in (0, 1):
+        torch.manual_seed(rank)
+        seen += [value for batch in values(BatchDataset(episodes, 3, rank=rank, world_size=2)) for value in batch]
+    assert sorted(seen) == list(range(23))
+    with pytest.raises(rlfeed.ConfigError, match="rank"):
+        BatchDataset(episodes, 3, rank=1)
+
+
+def test_a_copy_goes_on_to_new_epochs_under_workers(episodes):
+    loader = DataLoader(copy.deepcopy(BatchDataset(episodes, 3, seed=1)), batch_size=None, num_workers=2)
+    feed = episodes.batches(3, seed=1)
+    assert [values(loader), values(loader)] == [values(feed), values(feed)]
+
+
+def test_a_state_that_would_lose_samples_is_refused(episodes):
+    first, second = (StatefulDataLoader(BatchDataset(episodes, n), batch_size=None, num_workers=2) for n in (1, 2))
+    batches = iter(first)
+    next(batches)
+    with pytest.raises(rlfeed.ConfigError, match="StatefulDataLoader"):
+        first.dataset.state_dict()
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(rlfeed.ConfigError, match="= 1 again"):
+        values(second)
+
+
+def test_the_state_follows_the_next_epoch(episodes):
+    dataset = BatchDataset(episodes, 1)
+    values(dataset)
+    values(DataLoader(dataset, batch_size=None, num_workers=2))
+    assert dataset.state_dict()["position"] == 2 * 23
+    next(iter(DataLoader(dataset, batch_size=None, num_workers=2)))
+    assert dataset.state_dict()["position"] == 3 * 23
+    dataset.set_epoch(0)
+    assert dataset.state_dict()["position"] == 0
+
+
+def test_an_endless_dataset_goes_on(episodes):
+    dataset, feed = BatchDataset(episodes, 10, seed=0, epochs=None), episodes.batches(10, seed=0, epochs=None)
+    assert values(islice(dataset, 8)) + values(islice(dataset, 8)) == values(islice(feed, 16))

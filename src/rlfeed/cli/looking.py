@@ -137,7 +137,7 @@ def profile(
     settings: dict[str, Any],
     sources: Annotated[list[str] | None, typer.Argument(help="A source or a store to run the pipeline on.")] = None,
     batch_size: Annotated[int, typer.Option(help="Samples a batch.")] = 256,
-    step_ms: Annotated[float, typer.Option(help="Milliseconds that the stand-in trainer takes a batch.")] = 5.0,
+    step_ms: Annotated[float, typer.Option(min=0, help="Milliseconds that the stand-in trainer takes a batch.")] = 5.0,
     seconds: Annotated[float, typer.Option(help="How long to feed it.")] = 2.0,
     out: Annotated[str | None, typer.Option(help="Write the store here, to time that disk.", metavar="DIR")] = None,
     save: Annotated[str | None, typer.Option(help="Save the profile.", metavar="FILE")] = None,

@@ -82,7 +82,7 @@ def _wrong_successors(view: View, obs: Leaves) -> list[Finding]:
 
 def _duplicates(columns: Columns) -> list[Finding]:
     view = columns.view
-    keys = np.einsum("ij,j->i", view.signatures, np.array([3, 5 << 24, 7 << 28, 1], np.uint64))
+    keys = np.einsum("ij,j->i", view.signatures, np.array([3, 0, 7 << 28, 1], np.uint64))  # whatever the ending
     ordered = np.sort(keys)
     suspects = np.flatnonzero(np.isin(keys, ordered[~changes(ordered)]))
     names = [name for name in ("obs", "actions", "rewards") if name in columns.stored]

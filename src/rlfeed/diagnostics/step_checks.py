@@ -205,7 +205,9 @@ def _bounds(view: View, key: Key, given: tuple[Any, Any] | None) -> tuple[Array,
         )
     except ValueError:
         raise ConfigError(f"The bounds {given} don't fit {label(key)!r}, which has shape {shape}.") from None
-    slack = 1e-6 * np.maximum(np.abs(low), np.abs(high)) * (dtype.kind == "f") if np.isfinite([low, high]).all() else 0
+    if given and (low > high).any():
+        raise ConfigError(f"The bounds {given} must give the lower one first.")
+    slack = 1e-6 * np.nan_to_num(np.abs([low, high]), posinf=0).max(axis=0) * (dtype.kind == "f")
     return low - slack, high + slack
 
 

@@ -33,12 +33,15 @@ class Columns:
             self.stored.setdefault(str(key[0]), []).append(key)
         self._returns: dict[float, Leaves] = {}
 
-    def check(self, names: Sequence[str], also: Sequence[str] = ()) -> list[str]:
-        known = [*self.stored, "new_obs", *_FLAG_BITS, "eps_id", "t", *also]
+    def check(self, names: Sequence[str], also: Sequence[str] = (), made: Sequence[str] = ()) -> list[str]:
+        """`also` can be derived. `made` are in every batch, and hide stored columns of the same names."""
+        known = [*self.stored, "new_obs", *_FLAG_BITS, "eps_id", "t", *also, *made]
         known += RETURNS if "rewards" in self.stored else ()
         names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
         for name in names:
-            if name not in known:
+            if name in made:
+                refuse_if_stored(name, self.view)
+            if name not in known and not self._keys(str(name)):
                 hint = "The data has no rewards." if name in ("rewards", *RETURNS) else suggestion(str(name), known)
                 raise ConfigError(f"There is no column {name!r}. {hint}")
         if not names:
@@ -122,7 +125,8 @@ class Columns:
         return offsets(self.view.store.episodes["length"][self.view.numbers])
 
     def _keys(self, name: str) -> list[Key]:
-        return self.stored.get("obs" if name == "new_obs" else name, [])
+        name = "obs" if name == "new_obs" else name
+        return self.stored.get(name) or self.stored.get(name.removesuffix("_in_source"), [])
 
     def _derive(self, name: str, at: Cursor, gamma: float) -> Leaves:
         if name in _FLAG_BITS:
@@ -139,6 +143,14 @@ class Columns:
         for leaf in leaves.values() if at.t.ndim > 1 else ():
             leaf[at.t < 0] = 0
         return leaves
+
+
+def refuse_if_stored(name: str, view: View) -> None:
+    if any(key[0] == name for key in view.schema):
+        raise ConfigError(
+            f"These batches always have a {name!r} of their own, and the data has one too. "
+            f"Leave it out of `columns`, and ask for '{name}_in_source' to get the stored one."
+        )
 
 
 def float_type(dtype: np.dtype[np.generic]) -> type[np.floating]:

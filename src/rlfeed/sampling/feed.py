@@ -12,7 +12,7 @@ from rlfeed.errors import ConfigError
 from rlfeed.meters import Ahead, Meter
 from rlfeed.profiles import Profile, feed_profile
 from rlfeed.sampling.order import derive
-from rlfeed.sampling.schedule import Schedule, Span
+from rlfeed.sampling.schedule import Schedule, Span, settle_counts
 
 if TYPE_CHECKING:
     from rlfeed.sampling.columns import Leaves
@@ -33,6 +33,7 @@ class Feed:
         if seed is not None and (isinstance(seed, bool) or not hasattr(seed, "__index__")):
             raise ConfigError(f"`seed` must be a whole number or None, not {seed!r}.")
         self.source, self.schedule, self.prefetch_bytes = source, schedule, prefetch_bytes
+        settle_counts(self, "prefetch_bytes", least=0)
         self.seed = int(seed) if seed is not None else secrets.randbits(52) if source.is_random else 0
         self._gathering, self._waiting, self._started = Meter(), Meter(), 0.0
         self._ahead: Ahead[Span, tuple[Span, Leaves]] | None = None
@@ -79,7 +80,7 @@ class Feed:
 
     def seek(self, epoch: int) -> None:
         """Go to the start of an epoch."""
-        self._go_to(epoch * self.schedule.size, epoch)
+        self._go_to(int(epoch) * self.schedule.size, int(epoch))
 
     def skip(self, batches: int) -> None:
         """Pass over batches without reading them. It stops at the end of the iteration."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rlfeed.errors import ConfigError
-from rlfeed.sampling.schedule import check_count
+from rlfeed.sampling.schedule import settle_counts
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,7 @@ class Transitions:
     frame_padding: Literal["repeat", "zero"] = "repeat"
 
     def __post_init__(self) -> None:
-        check_count("n_step", self.n_step)
-        check_count("frame_stack", self.frame_stack)
+        settle_counts(self, "n_step", "frame_stack")
         _check_gamma(self.gamma)
         _check_choice("frame_padding", self.frame_padding, ("repeat", "zero"))
 
@@ -45,8 +44,7 @@ class Windows:
     gamma: float = 0.99
 
     def __post_init__(self) -> None:
-        check_count("length", self.length)
-        check_count("stride", self.stride)
+        settle_counts(self, "length", "stride")
         _check_gamma(self.gamma)
         _check_choice("pad", self.pad, ("right", "left", None))
 
@@ -83,8 +81,7 @@ class Blocks:
     window_bytes: int = 2**28
 
     def __post_init__(self) -> None:
-        check_count("block_bytes", self.block_bytes)
-        check_count("window_bytes", self.window_bytes)
+        settle_counts(self, "block_bytes", "window_bytes")
 
 
 Sample = Transitions | Windows

@@ -10,7 +10,7 @@ import numpy as np
 
 from rlfeed.batch import Array, label
 from rlfeed.errors import ConfigError
-from rlfeed.sampling.columns import Leaves
+from rlfeed.sampling.columns import Leaves, refuse_if_stored
 from rlfeed.sampling.order import derive
 from rlfeed.sampling.sampler import Request, Sampler, resolve_stats
 from rlfeed.sampling.statistics import compute_stats, pooled
@@ -33,7 +33,10 @@ class MixedSampler:
         if len({tuple(view.default_columns) for view in views}) > 1 and request.columns is None:
             kinds = "; ".join(f"{name}: {', '.join(v.default_columns)}" for name, v in zip(names, views, strict=True))
             raise ConfigError(f"The sources have different columns ({kinds}). Choose shared ones with `columns`.")
-        columns = request.columns and [name for name in request.columns if name != "source"]
+        columns = [request.columns] if isinstance(request.columns, str) else request.columns
+        for view in views if "source" in (columns or ()) else ():
+            refuse_if_stored("source", view)
+        columns = columns and [name for name in columns if name != "source"]
         self.stats = resolve_stats(
             request.normalize,
             lambda chosen: pooled([compute_stats(v, chosen, v.store.fetcher.cache) for v in views], shares),

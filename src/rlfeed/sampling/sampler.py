@@ -6,13 +6,13 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
 from rlfeed.batch import Array
-from rlfeed.errors import ConfigError
+from rlfeed.errors import ConfigError, brief
 from rlfeed.sampling import packed
 from rlfeed.sampling.columns import Columns, Leaves
 from rlfeed.sampling.kinds import Blocks, Goals, Sample
@@ -25,6 +25,8 @@ from rlfeed.store.cache import CacheEntry
 from rlfeed.store.index import ranges
 from rlfeed.store.manifest import digest
 from rlfeed.store.view import View
+
+_SCALED_AS = {"new_obs": "obs", "next_actions": "actions"}
 
 
 class Source(Protocol):
@@ -56,6 +58,8 @@ class Sampler:
     def __init__(self, view: View, request: Request) -> None:
         if not len(view):
             raise ConfigError("There are no episodes to sample from: the selection is empty.")
+        if not isinstance(request.weights, str | None):  # a copy, since pickling makes the order from it again
+            request = replace(request, weights=np.array(request.weights))
         self._view, self._request, self._columns = view, request, Columns(view)
         names = view.default_columns if request.columns is None else request.columns
         self._shape = shape_of(request.sample, self._columns, names)
@@ -115,9 +119,11 @@ class Sampler:
         plan, ready = self._shape.plan(*self._ruler.divide(samples), samples if positions is None else positions, seed)
         adjacent = self._shape.adjacent or positions is None or isinstance(self._order, InOrder)
         leaves = self._columns.read(plan, self._request.sample.gamma, adjacent)
-        for key, leaf in leaves.items() if self.stats else ():
+        scales = self.stats.leaves
+        for key, leaf in leaves.items() if scales else ():
             source, at = plan[str(key[0])]
-            if (found := self.stats.leaves.get(("obs" if source == "new_obs" else source, *key[1:]))) is not None:
+            found = scales.get((source, *key[1:])) or scales.get((_SCALED_AS.get(source, source), *key[1:]))
+            if found is not None and leaf.shape[at.t.ndim :] == found.mean.shape:
                 leaves[key] = found.normalize(leaf)
                 if at.t.ndim > 1:
                     leaves[key][(at.nexts if source == "new_obs" else at.rows) == 0] = 0
@@ -144,7 +150,9 @@ class Sampler:
                 given = view.store.episodes["return"][view.numbers]
             else:
                 given = np.concatenate([next(iter(chunk.values())) for chunk in self._columns.scan([name])])
-        weights = np.asarray(given, np.float64)
+        if given.dtype.kind not in "biuf":
+            raise ConfigError(f"`weights` must be numbers, not {brief(given.ravel()[:3].tolist())}.")
+        weights = given.astype(np.float64, copy=False)
         if weights.shape == (len(view),):
             return Weighted(weights, counts)
         if weights.shape != (view.num_steps,):
@@ -160,5 +168,7 @@ class Sampler:
 def resolve_stats(normalize: Sequence[str] | Stats, compute: Callable[[list[str]], Stats]) -> Stats:
     if isinstance(normalize, Stats):
         return normalize
-    names = [normalize] if isinstance(normalize, str) else list(normalize)
+    if isinstance(normalize, bool) and normalize:
+        raise ConfigError("`normalize` takes the names of columns, such as ['obs'], or a Stats.")
+    names = [normalize] if isinstance(normalize, str) else list(normalize or ())
     return compute(names) if names else Stats({})

@@ -44,9 +44,9 @@ class Schedule:
     """When a resumed epoch has fewer samples left than there are ranks, repeat some instead of idling ranks."""
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "world_size", *(["epochs"] if self.epochs is not None else [])):
-            check_count(name, getattr(self, name))
+        settle_counts(self, "batch_size", "world_size", *(["epochs"] if self.epochs is not None else []))
         check_rank(self.rank, self.world_size)
+        settle_counts(self, "rank", least=0)
         least = self.batch_size * self.world_size if self.drop_last else self.world_size
         if self.epochs is not None and self.size < least:
             raise ConfigError(
@@ -78,9 +78,16 @@ class Schedule:
         return full + (rest >= self.world_size and not self.drop_last)
 
 
-def check_count(name: str, value: object) -> None:
-    if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < 1:
-        raise ConfigError(f"`{name}` must be a whole number of at least 1, not {value!r}.")
+def settle_counts(owner: object, *names: str, least: int = 1) -> None:
+    """Check these attributes, and make them plain ints: NumPy's would end up in a feed's state."""
+    for name in names:
+        object.__setattr__(owner, name, check_count(name, getattr(owner, name), least))
+
+
+def check_count(name: str, value: object, least: int = 1) -> int:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool) or value < least:
+        raise ConfigError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
 
 
 def check_rank(rank: int, world_size: int) -> None:

@@ -15,7 +15,7 @@ from rlfeed.sampling.order import GOAL_STREAM, Ruler, uniforms
 from rlfeed.sampling.steps import Cursor
 from rlfeed.store.index import STORED_SUCCESSOR, TERMINATED
 
-_OUTCOMES = ("new_obs", "terminateds", "truncateds")
+_OUTCOMES = ("new_obs", "terminateds", "truncateds", "next_actions")
 Plan = dict[str, tuple[str, Cursor]]
 
 
@@ -158,12 +158,12 @@ class WindowShape(Shape):
 
 
 def shape_of(sample: Sample, columns: Columns, names: Sequence[str]) -> Shape:
-    if isinstance(sample, Goals):
-        return GoalShape(
-            columns, columns.check(names, ("next_actions", "discounts", "goals", "goal_distances")), sample
-        )
     if isinstance(sample, Transitions):
-        return TransitionShape(columns, columns.check(names, ("next_actions", "discounts")), sample)
+        made = ["discounts"] * (sample.n_step > 1) + ["goals", "goal_distances"] * isinstance(sample, Goals)
+        names = columns.check(names, ("next_actions", "discounts"), made)
+        return (
+            GoalShape(columns, names, sample) if isinstance(sample, Goals) else TransitionShape(columns, names, sample)
+        )
     if isinstance(sample, Windows):
-        return WindowShape(columns, columns.check(names, ("next_actions", "mask")), sample)
+        return WindowShape(columns, columns.check(names, ["next_actions"], ["mask"]), sample)
     raise ConfigError(f"`sample` must be Transitions(...), Windows(...) or Goals(...), not {sample!r}.")

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import fields
+from itertools import compress
 from pathlib import Path
 from zipfile import BadZipFile
 
 import numpy as np
 
-from rlfeed.batch import Array, Key
+from rlfeed.batch import Array, Key, label
 from rlfeed.errors import ConfigError, suggestion
 from rlfeed.sampling.stats import LEVELS, ColumnStats, Stats
 from rlfeed.store.cache import CacheEntry
@@ -54,8 +55,11 @@ def compute_stats(view: View, names: Sequence[str] | None, cache: Path) -> Stats
 def pooled(parts: Sequence[Stats], shares: Sequence[float]) -> Stats:
     """The mean and spread of a mixture, for normalising it. Percentiles are left out."""
     leaves = {}
+    parts, shares = list(compress(parts, shares)), list(filter(None, shares))
     for key in (key for key in parts[0].leaves if all(key in part.leaves for part in parts)):
         own = [part.leaves[key] for part in parts]
+        if len(shapes := {s.mean.shape for s in own}) > 1:
+            raise ConfigError(f"The sources differ in the shape of {label(key)!r}: {sorted(shapes)}.")
         mean = np.average([s.mean for s in own], axis=0, weights=shares)
         variance = np.average([s.std**2 + (s.mean - mean) ** 2 for s in own], axis=0, weights=shares)
         low, high = np.min([s.min for s in own], axis=0), np.max([s.max for s in own], axis=0)

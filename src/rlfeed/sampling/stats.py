@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from rlfeed.batch import Array, Key, column, label, map_leaves, nest
+from rlfeed.batch import Array, Key, column, flatten, label, nest
 from rlfeed.errors import ConfigError, suggestion
 from rlfeed.store.schema import Spec
 
@@ -55,7 +55,7 @@ class ColumnStats:
 
     @property
     def _scale(self) -> Array:
-        return np.where(self.max > self.min, self.std, 1.0)
+        return np.where((self.max > self.min) & (self.std > 0), self.std, 1.0)
 
 
 class Stats(Mapping[str, Any]):
@@ -67,7 +67,10 @@ class Stats(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if not (leaves := column(self.leaves, name)):
             raise KeyError(f"No statistics of {name!r}. {suggestion(name, self)}")
-        return nest(leaves)
+        # None holds the place of a tuple's member that has no statistics.
+        ways = {key[: depth + 1] for key in leaves for depth in range(len(key))}
+        earlier = {(*way[:-1], place) for way in ways if isinstance(way[-1], int) for place in range(way[-1])}
+        return nest(leaves | dict.fromkeys(earlier - ways))
 
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys(str(key[0]) for key in self.leaves))
@@ -80,10 +83,21 @@ class Stats(Mapping[str, Any]):
 
     def normalize(self, name: str, values: Any) -> Any:
         """Scale values of a column as `normalize=` does, such as the observations that a policy meets later."""
-        return map_leaves(lambda leaf, stats: stats.normalize(np.asarray(leaf)), values, self[name])
+        return self._apply(ColumnStats.normalize, name, values)
 
     def denormalize(self, name: str, values: Any) -> Any:
-        return map_leaves(lambda leaf, stats: stats.denormalize(np.asarray(leaf)), values, self[name])
+        return self._apply(ColumnStats.denormalize, name, values)
+
+    def _apply(self, scale: Callable[[ColumnStats, Array], Array], name: str, values: Any) -> Any:
+        """Leaves with no statistics, such as text, stay as they are."""
+        leaves = flatten(values)
+        for key, stats in (column(self.leaves, name) or self[name]).items():
+            leaf = np.asarray(leaves.get(key))
+            if key not in leaves or leaf.shape[max(0, leaf.ndim - stats.mean.ndim) :] != stats.mean.shape:
+                found = f"shape {leaf.shape}" if key in leaves else "none"
+                raise ConfigError(f"{label((name, *key))!r} has shape {stats.mean.shape}, but the values have {found}.")
+            leaves[key] = scale(stats, leaf)
+        return nest(leaves)
 
     def check(self, schema: Mapping[Key, Spec]) -> None:
         for key, stats in self.leaves.items():
