@@ -10,7 +10,7 @@ from ray.rllib.offline import dataset_reader as stock
 
 import rlfeed
 from benchmarks import data
-from benchmarks.timing import compare, rate, seconds
+from benchmarks.timing import compare, seconds
 from rlfeed.testing import local_ray
 
 
@@ -21,6 +21,15 @@ def first_batch(module, config):
         reader = module.DatasetReader(module.get_dataset_and_shards(config)[1][0])
     reader.next()
     return time.perf_counter() - start, reader
+
+
+def epochs(reader, count):
+    """Steps a second over whole epochs of 1,000 lines, and without the calls in which RLlib shuffles for the next."""
+    within = starting = 0.0
+    for _ in range(count):
+        within += seconds(lambda: sum(reader.next().count for _ in range(999)), 1)
+        starting += seconds(reader.next, 1)
+    return count * 1e6 / (within + starting), count * 999e3 / within
 
 
 def iterate(dataset):
@@ -37,9 +46,10 @@ def run(folder):
     for module in (rlfeed, stock):
         with local_ray(2, log_to_driver=False):
             wait, reader = first_batch(module, config)
-            results.append((wait, rate(reader.next, 1000, duration=0.15 if module is stock else 0.4)))
-    (our_wait, our_rate), (their_wait, their_rate) = results
-    yield compare("`DatasetReader.next()`, 1M steps", our_rate, "RLlib", their_rate, 150, "steps/s")
+            results.append((wait, *epochs(reader, 3 if module is stock else 100)))
+    (our_wait, our_rate, our_best), (their_wait, their_rate, their_best) = results
+    yield compare("`DatasetReader.next()`, epochs of 1M steps", our_rate, "RLlib", their_rate, 150, "steps/s")
+    yield compare("The same, without each epoch's first batch", our_best, "RLlib", their_best, None, "steps/s")
     yield compare("Its first batch, from cold files", our_wait, "RLlib", their_wait, 5)
 
     with local_ray(2, log_to_driver=False):

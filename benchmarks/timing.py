@@ -1,5 +1,6 @@
 """Clocks, and rows of the results table."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,7 @@ def seconds(work, repeats=3):
 
 def cold_load(source, repeats=5, **settings):
     """Seconds from files to a committed store, with rlfeed's cache empty. The system's page cache is warm for all."""
+    os.sync()  # or the kernel writes out the inputs while the clock runs
     times = []
     for _ in range(repeats):
         cache = tempfile.mkdtemp(prefix="rlfeed-bench-")

@@ -45,7 +45,7 @@ def speed(folder):
         with local_ray(6, log_to_driver=False):
             # Streaming needs a window of several epochs: it serves a burst, and then waits.
             stock[name, updates] = timed(base.copy().offline_data(input_=[path], **options), window)
-        work, bar = f"BC, {updates} updates an iteration", 25 if name == "streaming" else 2
+        work, bar = f"BC, iterations of {updates} x {BATCH:,} steps", 25 if name == "streaming" else 2
         yield compare(work, ours[updates][1], name, stock[name, updates][1], bar, "steps/s")
     yield compare("First update after the build", ours[1][0], "streaming", stock["streaming", 1][0], 10)
     yield note("The learner's time spent on data", f"{share:.1%}", "under 5%", share < 0.05)

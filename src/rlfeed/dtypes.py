@@ -48,13 +48,13 @@ def widest(types: Sequence[np.dtype[Any]], least: Sequence[np.dtype[Any]]) -> np
     return np.result_type(*least, *([np.float32] if kinds & set("iu") else []))
 
 
+def joint_type(parts: Sequence[Array]) -> np.dtype[Any]:
+    types = [part.dtype for part in parts]
+    return types[0] if len(set(types)) == 1 else widest(types, list(map(least_type, parts)))
+
+
 def concatenate(parts: Sequence[Array]) -> Array:
-    if len(parts) == 1:
-        return parts[0]
-    if len({part.dtype for part in parts}) == 1:
-        return np.concatenate(parts)
-    dtype = widest([part.dtype for part in parts], [least_type(part) for part in parts])
-    return np.concatenate(parts, dtype=dtype, casting="unsafe")
+    return parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=joint_type(parts), casting="unsafe")
 
 
 def nullable(key: Key, dtype: np.dtype[Any], least: np.dtype[Any]) -> np.dtype[Any]:

@@ -11,7 +11,7 @@ from rlfeed.diagnostics.findings import Finding, by_selection, found
 from rlfeed.ingest.runs import hash_rows
 from rlfeed.ingest.stitch import is_counter
 from rlfeed.sampling.columns import Columns, Leaves
-from rlfeed.store.index import FOREIGN_SUCCESSOR, TERMINATED, TRUNCATED, changes, codes
+from rlfeed.store.index import FOREIGN_SUCCESSOR, TERMINATED, TRUNCATED, among, changes, codes
 from rlfeed.store.view import View
 
 
@@ -59,7 +59,7 @@ def _wrong_successors(view: View, obs: Leaves) -> list[Finding]:
     is_continuous = any(leaf.dtype.kind == "f" and (leaf[np.isfinite(leaf)] % 1).any() for leaf in obs.values())
     if is_continuous and len(np.unique(hashes)) > 0.5 * len(hashes) and (begins != begins[0]).any():
         is_lone_step = episodes["length"] == 1  # shuffled transitions, or a run of terminal flags
-        foreign = np.isin(ends, begins[~is_lone_step]) & (ends != begins) & ~is_lone_step
+        foreign = among(ends, begins[~is_lone_step]) & (ends != begins) & ~is_lone_step
     else:
         foreign = np.append(ends[:-1] == begins[1:], False)
         foreign &= (begins != begins[0]).any() and 2 * foreign.sum() >= np.count_nonzero(ends[:-1])
@@ -84,7 +84,7 @@ def _duplicates(columns: Columns) -> list[Finding]:
     view = columns.view
     keys = np.einsum("ij,j->i", view.signatures, np.array([3, 0, 7 << 28, 1], np.uint64))  # whatever the ending
     ordered = np.sort(keys)
-    suspects = np.flatnonzero(np.isin(keys, ordered[~changes(ordered)]))
+    suspects = np.flatnonzero(among(keys, ordered[~changes(ordered)]))
     names = [name for name in ("obs", "actions", "rewards") if name in columns.stored]
     seen, repeats = set(), []
     episodes = Columns(view.select(suspects)).episodes({True: names, False: names}) if len(suspects) else ()

@@ -11,7 +11,7 @@ import numpy as np
 
 from rlfeed.batch import Array, Key, column, label, named
 from rlfeed.config import Config
-from rlfeed.dtypes import blanks, least_type, nullable, overflows, widest
+from rlfeed.dtypes import blanks, joint_type, least_type, nullable, overflows
 from rlfeed.errors import DataError, brief
 from rlfeed.formats.base import Fragment
 from rlfeed.formats.episode_rows import require_steps
@@ -130,8 +130,7 @@ class _Assignment:
         if not source.stacked:
             return column(leaves, source.names[0])
         parts = [self._numeric(role, leaf).reshape(self._count, -1) for leaf in leaves.values()]
-        dtype = widest([part.dtype for part in parts], [least_type(part) for part in parts])
-        return {(): np.concatenate(parts, axis=1, dtype=dtype, casting="unsafe")}
+        return {(): np.concatenate(parts, axis=1, dtype=joint_type(parts), casting="unsafe")}
 
     def _numeric(self, role: str, leaf: Array) -> Array:
         if leaf.dtype.kind not in "biuf":
@@ -165,7 +164,7 @@ class _Assignment:
         for key in obs:
             if obs[key].dtype != new_obs[key].dtype:
                 pair = obs[key], new_obs[key]
-                dtype = widest([leaf.dtype for leaf in pair], [least_type(leaf) for leaf in pair])
+                dtype = joint_type(pair)
                 obs[key], new_obs[key] = (leaf.astype(dtype, copy=False) for leaf in pair)
         return obs, {key: new_obs[key] for key in obs}
 

@@ -19,6 +19,7 @@ from rlfeed.store.index import (
     TRUNCATED,
     EpisodeTable,
     Runs,
+    among,
     changes,
     codes,
     offsets,
@@ -242,7 +243,7 @@ def _require_evidence(runs: Runs, context: Context, ids: Array, a: Array, b: Arr
     opening = np.full(context.files.max() + 1, NEW)
     np.minimum.at(opening, context.files, runs["record"])
     uses = context.files.astype(np.int64) << 32 | ids
-    opens_file = np.isin(uses, uses[runs["record"] == opening[context.files]])
+    opens_file = among(uses, uses[runs["record"] == opening[context.files]])
     undecided = opens_file[a] & opens_file[b] & np.isin(runs["id"].take(b).to_pylist(), ["0", "1"])
     if not runs.has(ENDS | CLOSING).any():
         undecided |= untimed
@@ -267,7 +268,7 @@ def _has_foreign_successor(runs: Runs, first: Array, last: Array, files: Array) 
     # With several environments, the episode that follows is not the next one to appear.
     is_whole = runs.has(ENDS)[last[order]] & ((first != last) | (runs["length"][first] > 1))[order]
     anywhere = is_whole & (ends != begins)
-    anywhere[anywhere] = np.isin(ends[anywhere], distinct)
+    anywhere[anywhere] = among(ends[anywhere], distinct)
     by_luck = (np.append(ends[:-1] == begins[1:], False), chance), (anywhere, 1 - (1 - chance) ** len(begins))
     for matches, luck in by_luck:
         if luck < 1 and matches.sum() >= (1 + luck) / 2 * np.count_nonzero(ends[:-1]):

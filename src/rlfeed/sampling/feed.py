@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rlfeed.sampling.columns import Leaves
     from rlfeed.sampling.sampler import Source
 
-CHUNK_BYTES = 4 * 2**20
+CHUNK_BYTES = 8 * 2**20
 """Small batches are gathered this much at a time, which spreads Python's cost over many."""
 MOST_AHEAD = 4
 WORKERS = 2

@@ -76,7 +76,7 @@ class _Records:
         self._sizes = np.add.reduceat(self._length, self._first[:-1])
         self._mean_size = float(self._sizes.mean())
         self._rows = max(
-            steps, min(int(256 * max(steps, self._mean_size)), 3 * CHUNK_BYTES // self._columns.step_bytes(names))
+            steps, min(int(256 * max(steps, self._mean_size)), 2 * CHUNK_BYTES // self._columns.step_bytes(names))
         )
 
     def chunks(self, position: int) -> Iterator[_Chunk]:

@@ -134,6 +134,15 @@ def changes(*columns: Array) -> Array:
     return changed
 
 
+def among(values: Array, pool: Array) -> Array:
+    """`np.isin` for hashes, on which its own table is ten times slower than sorting."""
+    found, order = np.zeros(len(values), bool), np.argsort(values)
+    if len(pool):
+        pool, values = np.sort(pool), values[order]
+        found[order] = pool.take(np.searchsorted(pool, values), mode="clip") == values
+    return found
+
+
 def codes(texts: pa.Array) -> Array:
     """Equal numbers for equal texts, from 1 in order of first appearance. Null is 0."""
     if texts.null_count == len(texts):

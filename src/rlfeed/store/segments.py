@@ -6,7 +6,7 @@ import math
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from rlfeed import arrow
 from rlfeed.batch import Array, Key, label
-from rlfeed.dtypes import blanks, concatenate
+from rlfeed.dtypes import blanks, concatenate, joint_type
 from rlfeed.errors import StoreError
 from rlfeed.meters import Meter
 from rlfeed.store.folder import Folder
@@ -50,22 +50,54 @@ def signature(columns: dict[Key, Array]) -> frozenset[Any]:
     return frozenset((k, v.shape[1:], kinds.get(v.dtype.kind, v.dtype.kind)) for k, v in columns.items())
 
 
+class _Filling:
+    """A segment that is being filled. Rows are copied in as they come, so that their memory is used again at once."""
+
+    def __init__(self, first: Piece) -> None:
+        self.nbytes, self._rows, self._pieces = 0, 0, list[Piece]()
+        self._capacity = len(first.records) * (2 + SEGMENT_BYTES // first.nbytes)
+        self._columns = {key: leaf[:0] for key, leaf in first.columns.items()}
+
+    def add(self, piece: Piece) -> None:
+        start, self._rows = self._rows, self._rows + len(piece.records)
+        for key, leaf in piece.columns.items():
+            held = self._columns[key]
+            dtype = joint_type([held[:start], leaf])
+            if len(held) < self._rows or dtype != held.dtype:
+                self._columns[key] = np.empty((max(self._capacity, 2 * start, self._rows), *leaf.shape[1:]), dtype)
+                self._columns[key][:start] = held[:start]
+            self._columns[key][start : self._rows] = leaf
+        self.nbytes += piece.nbytes
+        self._pieces.append(replace(piece, columns={}))
+
+    def joined(self) -> Piece:
+        pieces, columns = self._pieces, {key: leaf[: self._rows] for key, leaf in self._columns.items()}
+        successors = {
+            key: np.concatenate([piece.successors[key] for piece in pieces], dtype=columns[key].dtype, casting="unsafe")
+            for key in pieces[0].successors
+        }
+        runs = Runs.concat([piece.runs for piece in pieces])
+        stored = runs["successor"] >= 0
+        runs = runs.replace(row=offsets(runs["length"])[:-1], successor=np.where(stored, np.cumsum(stored) - 1, -1))
+        return Piece(pieces[0].policy, columns, successors, concatenate([piece.records for piece in pieces]), runs)
+
+
 class SegmentWriter:
     """Gathers pieces into segments, and writes each in the background while the next one fills."""
 
     def __init__(self, folder: Folder, compress: bool, meter: Meter) -> None:
         self._folder, self._compress, self._meter = folder, compress, meter
-        self._open: dict[Any, tuple[list[Piece], int]] = {}
+        self._open: dict[Any, _Filling] = {}
         self._pool = ThreadPoolExecutor(1)
         self._written: list[Future[tuple[SegmentEntry, Runs]]] = []
 
     def add(self, piece: Piece) -> None:
         kind = (piece.policy, signature(piece.columns), bool(piece.successors))
-        pieces, size = self._open.get(kind, ([], 0))
-        pieces.append(piece)
-        self._open[kind] = pieces, size + piece.nbytes
-        if sum(size for _, size in self._open.values()) >= SEGMENT_BYTES:
-            self._submit(max(self._open, key=lambda kind: self._open[kind][1]))
+        if kind not in self._open:
+            self._open[kind] = _Filling(piece)
+        self._open[kind].add(piece)
+        if sum(filling.nbytes for filling in self._open.values()) >= SEGMENT_BYTES:
+            self._submit(max(self._open, key=lambda kind: self._open[kind].nbytes))
 
     def backlog(self) -> int:
         """1 while a segment is being written."""
@@ -87,11 +119,11 @@ class SegmentWriter:
     def _submit(self, kind: Any) -> None:
         if self._written:
             self._written[-1].result()
-        self._written.append(self._pool.submit(self._write, self._open.pop(kind)[0]))
+        self._written.append(self._pool.submit(self._write, self._open.pop(kind)))
 
-    def _write(self, pieces: list[Piece]) -> tuple[SegmentEntry, Runs]:
+    def _write(self, filling: _Filling) -> tuple[SegmentEntry, Runs]:
         with self._meter.timing():
-            piece = _join(pieces)
+            piece = filling.joined()
             table = _to_table(piece)
             file = self._folder.create("segments", lambda stream: arrow.write_table(stream, table, self._compress))
         self._meter.count(len(table), file.size)
@@ -103,18 +135,6 @@ class SegmentWriter:
             layout=layout_of(piece.policy, piece.columns, piece.successors),
         )
         return entry, piece.runs
-
-
-def _join(pieces: list[Piece]) -> Piece:
-    columns = {key: concatenate([piece.columns[key] for piece in pieces]) for key in pieces[0].columns}
-    successors = {
-        key: np.concatenate([piece.successors[key] for piece in pieces], dtype=columns[key].dtype, casting="unsafe")
-        for key in pieces[0].successors
-    }
-    runs = Runs.concat([piece.runs for piece in pieces])
-    stored = runs["successor"] >= 0
-    runs = runs.replace(row=offsets(runs["length"])[:-1], successor=np.where(stored, np.cumsum(stored) - 1, -1))
-    return Piece(pieces[0].policy, columns, successors, concatenate([piece.records for piece in pieces]), runs)
 
 
 def _to_table(piece: Piece) -> pa.Table:
