@@ -11,7 +11,7 @@ import pytest
 
 import rlfeed
 from rlfeed.batch import unbatch
-from rlfeed.formats.pickles import pack, pickle_rows, unpickle
+from rlfeed.formats.pickles import deflate, inflate, pack, pickle_rows, unpickle
 from rlfeed.testing import make_episodes
 from tests.support import line, write_lines
 
@@ -96,3 +96,12 @@ def test_data_never_runs_code(kind, tmp_path):
     ):
         rlfeed.load(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_many_small_cells_decode_together_and_a_cut_one_is_found():
+    blobs = [pickle.dumps(np.random.default_rng(n).random(8)) for n in range(100)]
+    cells = deflate(blobs)
+    assert inflate(cells, 2**30) == blobs
+    cells[50] = cells[50][:-12]
+    with pytest.raises(rlfeed.DataError, match="damaged"):
+        inflate(cells, 2**30)

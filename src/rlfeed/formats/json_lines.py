@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import json
 import math
 import re
@@ -65,6 +66,8 @@ class Json(Format):
 
 def _lines(block: memoryview) -> list[Any]:
     data: Any = block.obj
+    if data.find(b"\n", 0, LONG_LINE_BYTES) >= 0:  # a copy of a short line is cheaper than a view
+        return io.BytesIO(block).readlines()
     lines, start, size = [], 0, len(block)
     while start < size:
         end = data.find(b"\n", start, size) + 1 or size

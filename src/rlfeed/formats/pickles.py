@@ -11,10 +11,12 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import lz4.frame
 import numpy as np
+import pyarrow as pa
 import pybase64
 
 from rlfeed.batch import Array, Key, flatten, map_leaves, nest, unbatch
@@ -24,6 +26,7 @@ PACKED_PREFIX = "BCJNG"
 """The LZ4 frame's magic number, in base64."""
 _LZ4_BEST_RATIO = 256
 _SMALL_PICKLE = 4096
+_MANY_FRAMES, _SIZED_HEADER = 32, 14
 _KEPT_TEMPLATES = 1024
 
 
@@ -55,12 +58,26 @@ def inflate(cells: Sequence[Any], limit: int) -> list[bytes]:
     try:
         frames = list(map(pybase64.b64decode, cells))
         if max(map(len, frames)) * _LZ4_BEST_RATIO < limit:
-            return list(map(lz4.frame.decompress, frames))
+            return _inflate_together(frames) or list(map(lz4.frame.decompress, frames))
         return [_inflate_within(frame, limit) for frame in frames]
     except DataError:
         raise
     except (ValueError, TypeError, RuntimeError, MemoryError, SystemError, OverflowError) as error:
         raise DataError(f"is a damaged packed value ({error})") from None
+
+
+def _inflate_together(frames: list[bytes]) -> list[bytes] | None:
+    """Many small frames that declare one size, as one stream: a call for each costs more than its decoding."""
+    if len(frames) < _MANY_FRAMES or len(set(map(itemgetter(slice(_SIZED_HEADER)), frames))) > 1:
+        return None
+    size = lz4.frame.get_frame_info(frames[0])["content_size"]
+    if not 0 < size <= _SMALL_PICKLE:
+        return None
+    try:
+        data = pa.CompressedInputStream(pa.BufferReader(b"".join(frames)), "lz4").read(size * len(frames) + 1)
+    except (OSError, pa.ArrowException):
+        return None
+    return np.frombuffer(data, f"V{size}").tolist() if len(data) == size * len(frames) else None
 
 
 def _inflate_within(frame: bytes, limit: int) -> bytes:
