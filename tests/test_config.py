@@ -73,3 +73,25 @@ def test_a_missing_extra_is_named(tmp_path):
     (tmp_path / "a.hdf5").write_bytes(b"\x89HDF")
     code = f"import sys, rlfeed; sys.modules['h5py'] = None; rlfeed.load({str(tmp_path)!r})"
     assert 'pip install ".[hdf5]"' in python("-c", code, check=False).stderr
+
+
+def test_a_keyword_adds_to_a_files_map(tmp_path):
+    (tmp_path / "a.csv").write_text("x,action,reward,shaped\n0,0,1,100\n")
+    (tmp_path / "c.yaml").write_text("paths: a.csv\ncolumns: {rewards: shaped}\n")
+    assert rlfeed.load(tmp_path / "c.yaml", columns={"obs": "x"}).returns.tolist() == [100]
+
+
+def test_the_parent_of_a_linked_folder(tmp_path):
+    (tmp_path / "real/configs").mkdir(parents=True)
+    (tmp_path / "configs").symlink_to("real/configs")
+    (tmp_path / "real/a.csv").write_text("obs,action\n7,0\n")
+    (tmp_path / "configs/c.yaml").write_text("paths: ../*.csv\n")
+    assert rlfeed.load(tmp_path / "configs/c.yaml")[0]["obs"].tolist() == [7]
+
+
+@pytest.mark.parametrize("value", ["*hunter2", "!hunter2 x", "!hunter2!x y", "2024-13-45"])
+def test_a_yaml_error_keeps_the_secret(value, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"paths: a\nstorage_options:\n  secret: {value}\n")
+    with pytest.raises(rlfeed.ConfigError, match="YAML") as caught:
+        rlfeed.load(tmp_path / "c.yaml")
+    assert "hunter2" not in str(caught.value).replace(str(tmp_path), "")

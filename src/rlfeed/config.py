@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -180,8 +181,13 @@ def make_config(source: Any = None, **overrides: Any) -> Config:
         raise ConfigError("A config file must be the only source. List the other paths in it.")
     else:
         settings = {"paths": source}
+    for key, value in overrides.items():
+        if isinstance(value, Mapping) and isinstance(settings.get(key), Mapping | _Model):
+            settings[key] = {**dict(settings[key]), **value}
+        elif value is not None:
+            settings[key] = value
     try:
-        config = Config.model_validate(settings | {k: v for k, v in overrides.items() if v is not None})
+        config = Config.model_validate(settings)
     except pydantic.ValidationError as error:
         origin = f"{source}: " if _names_config_file(source) else ""
         raise ConfigError(f"{origin}bad config: {describe(error)}") from None
@@ -236,8 +242,10 @@ def _read_yaml(path: Path) -> Mapping[str, Any]:
             settings = _UniqueKeyLoader(stream).get_single_data()
     except FileNotFoundError:
         raise MissingPathError(f"The config file {path} does not exist.") from None
-    except (yaml.YAMLError, OSError, RecursionError) as error:
-        raise ConfigError(f"{path} can't be read as YAML: {error}") from None
+    except (yaml.YAMLError, OSError, RecursionError, ValueError) as error:
+        # A secret that starts with * or ! is taken for an alias or a tag.
+        cause = re.sub(r"(alias|anchor|tag|handle) ['\"].*", r"\1. Put the value in quotes.", str(error))
+        raise ConfigError(f"{path} can't be read as YAML: {cause}") from None
     if not isinstance(settings, Mapping):
         raise ConfigError(f"{path} must map keys such as `paths` to values.")
     return settings

@@ -12,18 +12,18 @@ from typing import Any
 from rlfeed.cluster.connection import choose_runner
 from rlfeed.config import Config, make_config
 from rlfeed.episodes import Episodes
-from rlfeed.errors import ConfigError, DataError, Error, MissingPathError, StorageError, StoreError
+from rlfeed.errors import ConfigError, DataError, Error, MissingPathError, Report, StorageError, StoreError
 from rlfeed.formats.loaders import find_loader
 from rlfeed.ingest.build import Builder
 from rlfeed.ingest.survey import DataFile, Survey, data_files, survey
 from rlfeed.meters import Progress
 from rlfeed.opening import as_tables, loader_name, open_view
 from rlfeed.sampling.schedule import check_count
-from rlfeed.sources.listing import Listing
+from rlfeed.sources.files import SourceFile
 from rlfeed.sources.places import Place
 from rlfeed.store.fetch import Fetcher
 from rlfeed.store.folder import Folder
-from rlfeed.store.manifest import FileEntry
+from rlfeed.store.manifest import MANIFEST_NAME, FileEntry
 from rlfeed.store.store import Store
 from rlfeed.store.upkeep import Collected, collect, damaged_files
 from rlfeed.store.view import View
@@ -121,8 +121,8 @@ class _Watcher:
             found = survey(self._config, errors.append)
             if found.store is not None:
                 raise ConfigError(f"{found.store.name} is a store. Watch the folder that recordings arrive in.")
-            files, notes = data_files(self._settled(found), self._config, False, errors.append)
-            yield from self._ingest(files, notes, {f.name for entry in found.listings for f in entry.files}, stop)
+            files, notes = data_files(self._settled(found, errors.append), self._config, False, errors.append)
+            yield from self._ingest(files, notes, [f for entry in found.listings for f in entry.files], stop)
         except (StorageError, MissingPathError, DataError) as error:
             if isinstance(error, StoreError):
                 raise
@@ -130,28 +130,41 @@ class _Watcher:
         yield from (error for error in errors if str(error) not in self._reported)
         self._reported = set(map(str, errors))
 
-    def _settled(self, found: Survey) -> Survey:
+    def _settled(self, found: Survey, report: Report) -> Survey:
         now = time.monotonic()
         states = [(file.name, file.size, file.stamp) for listing in found.listings for file in listing.files]
         self._seen = {state: self._seen.get(state, now) for state in states}
         self._bad &= self._seen.keys()
 
-        def ready(listing: Listing) -> Listing:
-            own = ((file, (file.name, file.size, file.stamp)) for file in listing.files)
-            return replace(
-                listing, files=[f for f, s in own if now - self._seen[s] >= self._settle and s not in self._bad]
-            )
+        def is_ready(file: SourceFile) -> bool:
+            if file.place.is_local and not os.access(file.place.path, os.R_OK):
+                report(DataError("may not be read by this user", file.name))
+                return False
+            state = file.name, file.size, file.stamp
+            return now - self._seen[state] >= self._settle and state not in self._bad
 
-        return replace(found, listings=list(map(ready, found.listings)))
+        return replace(
+            found, listings=[replace(own, files=list(filter(is_ready, own.files))) for own in found.listings]
+        )
 
     def _ingest(
-        self, files: list[DataFile], notes: set[str], present: set[str], stop: threading.Event
+        self, files: list[DataFile], notes: set[str], present: list[SourceFile], stop: threading.Event
     ) -> Iterator[Summary | Error]:
-        while files and files != self._done and not stop.is_set():
-            started, builder = time.perf_counter(), self._builder()
-            builder.waiting, builder.keeps_work = present - {data.file.name for data in files}, True
+        names = {file.name for file in present}
+        # With no file ready, a removal must still be recorded: its name may be used again.
+        while (files, names) != self._done and not stop.is_set():
+            started, builder, ready = time.perf_counter(), self._builder(), {data.file.name for data in files}
+            if not files and not builder.folder.versions():
+                return
+            builder.waiting = {file.name: (file.size, file.stamp) for file in present if file.name not in ready}
+            builder.keeps_work = True
             try:
-                builder.from_files(files, notes)
+                try:
+                    builder.from_files(files, notes)
+                except StorageError:
+                    if not stop.is_set():
+                        raise
+                    builder.from_files(files, notes)  # a signal to the whole group has ended the workers
             except DataError as error:
                 fresh = [data.file for data in builder.changes.to_read]
                 bad = next((file for file in fresh if file.name == error.file), fresh[-1] if fresh else None)
@@ -161,7 +174,7 @@ class _Watcher:
                 files = [data for data in files if data.file != bad]
                 yield error
             else:
-                self._done = files
+                self._done = files, names
                 if builder.committed:
                     yield _summary(builder, started)
 
@@ -191,7 +204,7 @@ def gc(store: PathLike, keep: float = WEEK, dry_run: bool = False, **settings: A
     config = make_config(store, **settings)
     folder = Folder(Place.of(store, config.storage_options))
     # A first run that was killed leaves files, and no version.
-    if folder.versions() or not folder.own_files():
+    if MANIFEST_NAME.fullmatch(os.path.basename(store)) or folder.versions() or not folder.own_files():
         folder = _find_store(config)[0]
     return collect(folder, keep, dry_run)
 

@@ -291,7 +291,7 @@ def test_kills_at_random_moments(target, tmp_path):
                 writer.stdout.readline()
                 started = time.perf_counter()
                 if trial:
-                    time.sleep(chance.uniform(0.2, 1) * longest)
+                    time.sleep(chance.uniform(0.2, 1) * longest * (trial > 1))  # one comes early under any load
                     writer.kill()
                 writer.wait()
                 longest = longest if trial else time.perf_counter() - started

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+from collections import Counter
 from collections.abc import Iterator, Set
 from importlib import metadata
 
@@ -79,7 +80,9 @@ def choose_formats(
     examples = {name: file.name for file, name in reversed(chosen)}
     if len(examples) > 1:
         kinds = ", ".join(f"{name} ({file})" for name, file in sorted(examples.items()))
-        raise DataError(f"holds several formats: {kinds}. Set `format`, or name each path.", listing.path)
+        report(DataError(f"holds several formats: {kinds}. Set `format`, or name each path.", listing.path))
+        (commonest, most), (_, next_most) = Counter(name for _, name in chosen).most_common(2)
+        chosen = [(file, name) for file, name in chosen if name == commonest and most > next_most]
     return chosen, passed_over
 
 

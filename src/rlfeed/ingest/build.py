@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import random
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,8 +46,8 @@ class Builder:
     """None follows the store's last version."""
     progress: Progress | None = None
     profile: bool = False
-    waiting: Set[str] = frozenset()
-    """Files that exist but are not to be read yet."""
+    waiting: Mapping[str, tuple[int, str]] = field(default_factory=dict)
+    """Files that exist but are not to be read yet, with their sizes and stamps."""
     keeps_work: bool = False
     """Whether bad data leaves finished tasks' files, for a next try without the bad file."""
     changes: Changes = field(default_factory=lambda: Changes([]))
@@ -109,7 +109,7 @@ class Builder:
                 f"The store in {self.folder.place.name} {made}, so files read with {self.config.recipe} "
                 "can't be added to it. Choose another folder."
             )
-        changes = self.changes = compare(known.sources if known else [], files, self.waiting)
+        changes = self.changes = compare(known.sources if known else [], files, self.waiting.keys())
         realign = self.shards is not None and (known is None or self.shards != known.shards)
         if known and changes.sources == known.sources and not realign:
             return True
@@ -118,6 +118,11 @@ class Builder:
             self.compress = known.segments[-1].compressed if self.compress is None else self.compress
         draft = Draft.following(earlier, changes.sources, changes.changed) if earlier else Draft(changes.sources)
         draft.notes |= notes
+        draft.gone = {
+            number
+            for number, source in enumerate(draft.sources)
+            if source.removed or self.waiting.get(source.name, state := (source.size, source.stamp)) != state
+        }
         self._read(draft, changes.to_read, lease)
         runs, episodes = self._stitch(draft, earlier)
         changes.new = [number for number in changes.new if number not in draft.copies]

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import posixpath
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -47,12 +48,12 @@ class _Prefixes:
 
 
 def recognise(
-    sources: Sequence[SourceEntry], stored: Runs, read: Runs, segment: Callable[[int], Segment]
+    sources: Sequence[SourceEntry], absent: Set[int], stored: Runs, read: Runs, segment: Callable[[int], Segment]
 ) -> tuple[dict[int, int], list[int]]:
-    """The sources just `read` that are copies, each with its original, and the removed ones that others outgrew."""
+    """The sources just `read` that are copies, each with its original, and the `absent` ones that others hold."""
     known = _contents(stored)
     uses, gone = Counter(content.opening for content in known.values()), dict[object, list[int]]()
-    for number in (number for number in known if sources[number].removed):
+    for number in (number for number in known if number in absent):
         gone.setdefault(known[number].opening, []).append(number)
 
     def prefixes(runs: Runs, source: int) -> _Prefixes:
@@ -81,6 +82,16 @@ def recognise(
                 copies[number] = original
             else:
                 outgrown.append(original)
+    # A copy that was stored while its original was still there, as during compression.
+    present = {content: number for number, content in known.items() if number not in absent}
+    for number in chain.from_iterable(gone.values()):
+        content, twin = known[number], present.get(known[number])
+        if twin is None or not sources[number].removed:
+            continue
+        names = {(posixpath.dirname(sources[n].name), _stem(sources[n])) for n in (number, twin)}
+        if uses[content.opening] == 2 or len(names) == 1:
+            same = prefixes(stored, number).hash_of(content) == prefixes(stored, twin).hash_of(content)
+            outgrown += [number] * same
     return copies, outgrown
 
 

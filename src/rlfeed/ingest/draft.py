@@ -36,6 +36,8 @@ class Draft:
     source_names: dict[str, str] = field(default_factory=dict)
     parts: list[Runs] = field(default_factory=list)
     policies: set[str] = field(default_factory=set)
+    gone: set[int] = field(default_factory=set)
+    """Sources whose stored steps are no longer under their names: removed, or waiting to be read again."""
     copies: dict[int, int] = field(default_factory=dict)
     _records_read: dict[int, int] = field(default_factory=dict)
 
@@ -133,10 +135,13 @@ class Draft:
 
     def _settle_copies(self, fetcher: Fetcher) -> None:
         """A copy of a removed file takes over its stored runs. One that has grown since replaces them."""
-        if len(self.parts) < 2 or not any(source.removed for source in self.sources):
+        if not self.gone:
             return
-        stored, read = self.parts[0], Runs.concat(self.parts[1:])
-        self.copies, outgrown = recognise(self.sources, stored, read, lambda n: fetcher.segments([self.segments[n]])[0])
+        stored = self.parts[0]
+        read = Runs.concat(self.parts[1:]) if len(self.parts) > 1 else stored.take(np.zeros(0, int))
+        self.copies, outgrown = recognise(
+            self.sources, self.gone, stored, read, lambda n: fetcher.segments([self.segments[n]])[0]
+        )
         for copy, original in self.copies.items():
             self.sources[original], self.sources[copy] = self.sources[copy], self.sources[original]
         self.parts = [_without_sources(stored, outgrown), _without_sources(read, list(self.copies))]

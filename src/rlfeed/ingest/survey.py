@@ -10,7 +10,7 @@ from rlfeed.config import Config
 from rlfeed.errors import ConfigError, DataError, Report, StoreError, fail
 from rlfeed.formats.registry import choose_formats, get_format
 from rlfeed.sources.files import SourceFile
-from rlfeed.sources.listing import Listing, list_files, natural_key
+from rlfeed.sources.listing import Listing, aliases, list_files, natural_key
 from rlfeed.sources.places import Place
 from rlfeed.store.manifest import MANIFEST_NAME, OWN_FILE, SourceEntry
 
@@ -82,6 +82,8 @@ def data_files(
     if required and not files:
         raise _nothing_in(found.listings[0], found.stores, passed_over, config)
     notes = {f"{name} is passed over: it is not {config.format or 'in a known format'}." for name in passed_over[:20]}
+    for name in aliases(data.file for data in files.values()):
+        del files[name]
     return sorted(files.values(), key=lambda data: (data.rank, natural_key(data.file.name))), notes
 
 

@@ -7,13 +7,17 @@ import os
 import posixpath
 import re
 import stat
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from rlfeed.config import Config, Limits
-from rlfeed.errors import DataError, MissingPathError, Report, fail
+from rlfeed.errors import DataError, MissingPathError, Report, StorageError, fail
 from rlfeed.sources.files import SourceFile, check_unpacked_size, open_archive
 from rlfeed.sources.places import Place, redact
 
@@ -69,7 +73,7 @@ def _list_path(path: str, rank: int, config: Config, report: Report) -> Listing:
     places = candidates(path, config)
     for place in places:
         with place.guard():
-            files = _find_local(place, path) if place.is_local else _find_remote(place)
+            files = _find_local(place, path, report) if place.is_local else _find_remote(place)
         if files is not None:
             named = [file.place.path for file in files] == [place.path] and not _is_archive(files[0])
             opened: list[SourceFile] = []
@@ -80,36 +84,57 @@ def _list_path(path: str, rank: int, config: Config, report: Report) -> Listing:
                     report(error)
             return Listing(place.name, sorted(opened, key=lambda file: natural_key(file.name)), rank, named)
     tried = " or ".join(place.name for place in places)
-    raise MissingPathError(f"{redact(path)}: no such file or folder (looked for {tried}).")
+    report(MissingPathError(f"{redact(path)}: no such file or folder (looked for {tried})."))
+    return Listing(places[0].name, [], rank, False)
 
 
-def _find_local(place: Place, given: str) -> list[SourceFile] | None:
+def _find_local(place: Place, given: str, report: Report) -> list[SourceFile] | None:
     if os.path.exists(place.path):
-        return list(_walk(place.path, set()))
+        return _walk([place.path], report)
     # The folder that a relative pattern starts from is no pattern, whatever its name holds.
     pattern = os.path.normpath(os.path.expanduser(given))
     start = place.path.removesuffix(pattern) if place.path.endswith(pattern) else ""
     matches = glob.glob(glob.escape(start) + place.path[len(start) :], recursive=True)
-    seen: set[tuple[int, int]] = set()
-    files = [f for m in matches if not is_marker(_past_fixed_part(m, place.path)) for f in _walk(m, seen)]
+    files = _walk([match for match in matches if not is_marker(_past_fixed_part(match, place.path))], report)
     return list({file.place.path: file for file in files}.values()) if matches else None
 
 
-def _walk(path: str, seen: set[tuple[int, int]]) -> Iterator[SourceFile]:
-    try:
-        info = os.stat(path)
-    except FileNotFoundError:
-        if os.path.islink(path):
-            raise MissingPathError(f"{path} is a link to nothing.") from None
-        return  # removed since the folder was listed
-    if stat.S_ISREG(info.st_mode):
-        yield SourceFile(Place(path), info.st_size, f"{info.st_mtime_ns}:{info.st_ctime_ns}")
-    elif stat.S_ISDIR(info.st_mode) and (info.st_dev, info.st_ino) not in seen:
-        seen.add((info.st_dev, info.st_ino))
-        for name in sorted(os.listdir(path)):
-            child = os.path.join(path, name)
-            if not is_marker(name + "/" if os.path.isdir(child) else name):
-                yield from _walk(child, seen)
+def _walk(paths: list[str], report: Report) -> list[SourceFile]:
+    """Links wait until last, so that a folder is known by its own name rather than as `latest`."""
+    pending, seen, files = deque(sorted(paths, key=os.path.islink)), set[tuple[int, int]](), []
+    while pending:
+        try:
+            info = os.stat(path := pending.popleft())
+            if stat.S_ISREG(info.st_mode):
+                files.append(SourceFile(Place(path), info.st_size, f"{info.st_mtime_ns}:{info.st_ctime_ns}"))
+            elif stat.S_ISDIR(info.st_mode) and (info.st_dev, info.st_ino) not in seen:
+                seen.add((info.st_dev, info.st_ino))
+                for entry in sorted(os.scandir(path), key=attrgetter("name")):
+                    if not is_marker(entry.name + "/" if entry.is_dir() else entry.name):
+                        (pending.append if entry.is_symlink() else pending.appendleft)(entry.path)
+        except FileNotFoundError:  # unless it is a link, it was removed since the folder was listed
+            if os.path.islink(path):
+                report(MissingPathError(f"{path} is a link to nothing."))
+        except PermissionError:
+            report(StorageError(f"{path} may not be read by this user."))
+    return files
+
+
+def aliases(files: Iterable[SourceFile]) -> set[str]:
+    """The names of local files that are among these under another name too, with fewer links on its way."""
+    alike: dict[tuple[int, str], list[SourceFile]] = {}
+    for file in files:
+        if file.place.is_local:
+            alike.setdefault((file.size, file.stamp), []).append(file)
+    names: dict[tuple[str, str | None], list[SourceFile]] = {}
+    for file in chain.from_iterable(group for group in alike.values() if len(group) > 1):
+        names.setdefault((os.path.realpath(file.place.path), file.member), []).append(file)
+    return {file.name for group in names.values() if len(group) > 1 for file in sorted(group, key=_links_to)[1:]}
+
+
+def _links_to(file: SourceFile) -> int:
+    path = Path(file.place.path)
+    return sum(map(os.path.islink, (path, *path.parents)))
 
 
 def _find_remote(place: Place) -> list[SourceFile] | None:

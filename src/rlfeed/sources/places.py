@@ -45,7 +45,9 @@ class Place:
     def of(cls, text: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> Place:
         text = os.fspath(text).removeprefix("file://")
         if "://" not in text:
-            return cls(os.path.abspath(os.path.expanduser(text)))
+            # After a link, `..` is the parent of what it points to.
+            head, up, tail = f"{Path(os.path.expanduser(text)).absolute()}/".rpartition("/../")
+            return cls(os.path.abspath(os.path.join(os.path.realpath(head + up), tail) if up else tail))
         options = dict(options or {})
         endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         if text.startswith("s3") and endpoint and not any("endpoint_url" in key for key in flatten(options)):

@@ -31,7 +31,10 @@ class Lease:
         try:
             self._renew()
         except MissingPathError:  # a collector took the draft for a dead writer's
-            self._renew()
+            try:
+                self._renew()
+            except MissingPathError:
+                raise MissingPathError(f"{self.folder.place.name} can't be written: is its bucket there?") from None
         self._renewer.start()
         return self
 

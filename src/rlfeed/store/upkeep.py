@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 from rlfeed import arrow
@@ -44,7 +44,10 @@ def collect(folder: Folder, keep_seconds: float, dry_run: bool = False) -> Colle
     """Remove abandoned files, and the versions that were superseded more than `keep_seconds` ago."""
     # The order matters. A file that is listed first and whose writer then holds no lease is either
     # abandoned, or named by a manifest that is listed last.
-    with Lease(folder, "collector") as lease:
+    lease = Lease(folder, "collector")
+    if not dry_run:
+        folder.prepare()  # a copy may lack the empty folders
+    with nullcontext() if dry_run else lease:
         files = folder.own_files()
         others = lease.others()
         writers = [facts for facts in others.values() if facts["role"] == "writer"]
