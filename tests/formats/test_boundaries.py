@@ -20,7 +20,11 @@ FRAME = pd.DataFrame({"episode": [7, 7, 7, 8, 8], "obs": list(OBS), "action": ra
     ("marks", "ending"),
     [
         ({"is_first": np.roll(LAST, 1)}, "unfinished"),
+        ({"is_first": np.roll(LAST, 1), "step": range(5)}, "unfinished"),
         ({"traj_lengths": [3, 2]}, "unfinished"),
+        ({"traj_lengths": [3, 2], "timeouts": LAST & False}, "unfinished"),
+        ({"episode_starts": [0, 3]}, "unfinished"),
+        ({"episode_ends": LAST}, "truncated"),
         ({"episode_ends": [3, 5], "terminals": LAST}, "terminated"),
         ({"episode_lengths": [3], "dones": LAST}, "terminated"),
         ({"not_done": 1.0 - LAST}, "terminated"),
@@ -30,8 +34,8 @@ FRAME = pd.DataFrame({"episode": [7, 7, 7, 8, 8], "obs": list(OBS), "action": ra
 )
 def test_marks_among_arrays(marks, ending, tmp_path):
     np.savez(tmp_path / "a.npz", **STEPS, **marks)
-    episodes = rlfeed.load(tmp_path)
-    assert (lengths(episodes), endings(episodes)) == ([3, 2], [ending] * 2)
+    for episodes in (rlfeed.load(tmp_path), rlfeed.load(lambda: STEPS | marks)):
+        assert (lengths(episodes), endings(episodes)) == ([3, 2], [ending] * 2)
 
 
 @pytest.mark.parametrize("parallelism", [1, 3])
@@ -92,7 +96,7 @@ def test_a_line_an_episode_is_asked_about(rows, flag, tmp_path):
     line = {"observations": OBS[:rows].tolist(), "actions": [0, 1, 0], "rewards": [1, 1, 1], "done": flag}
     write_lines(tmp_path / "a.json", line, line)
     with pytest.raises(rlfeed.DataError, match=r"line 1: can be read two ways.*record_is: episode.*3 steps"):
-        rlfeed.load(tmp_path)
+        rlfeed.load(tmp_path, on_error="skip")
     episodes = rlfeed.load(tmp_path, record_is="episode")
     assert (observed(episodes), endings(episodes)) == ([OBS[:3].tolist()] * 2, ["terminated"] * 2)
 
@@ -128,3 +132,57 @@ def test_ids_that_floats_would_merge(tmp_path):
     assert [episode["month"].tolist() for episode in episodes] == [[9] * 3, [10] * 2]
     frame = pl.from_pandas(FRAME).with_columns((pl.col("episode") + 2**60).cast(pl.Decimal(38, 0)))
     assert rlfeed.load(lambda: frame).index["source_id"].to_pylist() == [2**60 + 7, 2**60 + 8]
+
+
+@pytest.mark.parametrize("name", ["agent", "env_id", "player"])
+def test_episodes_that_take_turns_under_one_id(name):
+    table = {"episode": [0] * 8, "step": np.arange(8) // 2, name: [0, 1] * 4, "obs": range(8), "action": [0] * 8}
+    assert observed(rlfeed.load(lambda: table)) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+def test_a_line_with_one_counter_is_no_batch(tmp_path):
+    write_lines(
+        tmp_path / "a.json", *({"step": n, "obs": [n, 9], "actions": [0, 1], "rewards": [1, 1]} for n in (0, 1))
+    )
+    with pytest.raises(rlfeed.DataError, match="two ways"):
+        rlfeed.load(tmp_path)
+    rlfeed.load(tmp_path, record_is="step", format="json").export(tmp_path / "b.json", "json")
+    assert observed(rlfeed.load(tmp_path / "b.json")) == [[[0, 9], [1, 9]]]
+
+
+def test_a_frame_with_a_row_an_episode():
+    frame = FRAME.groupby("episode").agg(list)
+    with pytest.raises(rlfeed.DataError, match="record_is"):
+        rlfeed.load(lambda: frame)
+    assert observed(rlfeed.load(lambda: frame, record_is="episode")) == [OBS[:3].tolist(), OBS[3:].tolist()]
+
+
+def test_rlds_last_rows_hold_the_final_observation():
+    marks = {"is_first": np.roll(LAST, 1), "is_last": LAST, "is_terminal": np.arange(5) == 2}
+    episodes = rlfeed.load(lambda: {"observation": OBS, "action": 1 - LAST, "reward": 1.0 - LAST} | marks)
+    assert (lengths(episodes), endings(episodes)) == ([2, 1], ["terminated", "truncated"])
+    np.testing.assert_equal(episodes[1]["new_obs"], OBS[4:])
+
+
+def test_arrays_in_groups(tmp_path):
+    def write(arrays):
+        with h5py.File(tmp_path / "a.h5", "w") as file:
+            file.update(arrays)
+        return tmp_path
+
+    steps = {"obs": OBS, "action": range(5)}
+    grouped = {f"data/{name}": values for name, values in steps.items()} | {"meta/episode_ends": [3, 5]}
+    assert lengths(rlfeed.load(write(grouped))) == [3, 2]
+    assert lengths(rlfeed.load(write({f"data/demo_0/{k}": v for k, v in steps.items()} | {"data/total": 5}))) == [5]
+    flagged = rlfeed.load(write({f"episodes/0/{k}": v for k, v in (steps | {"dones": LAST}).items()}))
+    assert flagged[0]["dones_in_source"].tolist() == LAST.tolist()
+    with pytest.raises(rlfeed.DataError, match="groups such as 'train'"):
+        rlfeed.load(write({f"train/{name}": values for name, values in steps.items()}))
+
+
+@pytest.mark.parametrize("parallelism", [1, 2])
+def test_a_glob_stacks_the_same_columns_in_every_file(parallelism, tmp_path):
+    for number, other in enumerate("ya"):
+        (tmp_path / f"{number}.csv").write_text(f"s_x,s_{other},action\n1,2,0\n")
+    with pytest.raises(rlfeed.DataError, match=r"1\.csv: has s_a, s_x for obs"):
+        rlfeed.load(tmp_path, columns={"obs": "s_*"}, parallelism=parallelism)

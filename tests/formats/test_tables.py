@@ -22,6 +22,8 @@ SAVED = {
     "title": "Run 7, seed 1\n\n" + CLEAN,
     "padded title": "Run 7,,,,,\n,,,,,\n" + CLEAN,
     "quoted": "".join(",".join(f'"{cell}"' for cell in row.split(",")) + "\n" for row in CLEAN.splitlines()),
+    "savetxt": "# " + CLEAN.replace("False", "0").replace("True", "1"),
+    "numpy flags": CLEAN.replace("False", "np.False_").replace("True", "np.True_"),
     "trailing": CLEAN.replace("\n", ",\n"),
     "arrays": 'episode,state,action,reward,done\n1,"[0.5, 1.25]",0,1.5,0\n1,[2.5 3. ],1,-2,1\n2,"(4, 5.75)",1,.25,0',
 }
@@ -41,6 +43,8 @@ def test_csv_as_people_save_it(kind, tmp_path):
         (CLEAN.replace("-2", "oops"), "row 3: column 'reward' holds 'oops'"),
         (CLEAN.replace("2.5", "#DIV/0!"), "row 3: column 'obs_0' holds"),
         (CLEAN.replace("-2", "(2)"), r"row 3: column 'reward' holds '\(2\)'"),
+        (CLEAN.replace("5.75", "ERR"), "row 4: column 'obs_1' holds 'ERR'"),
+        ('obs,action,reward\n"1,10",0,0.5\n', "'1,10', whose comma"),
         (CLEAN.replace("2.5,", ""), "row 3: has 5 cells but the header has 6"),
         (CLEAN.replace("3,1,", "3,,"), "row 3: has no value in 'action'"),
         ("obs;action\n1,234;0\n", "decimals or thousands"),

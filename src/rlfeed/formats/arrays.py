@@ -16,6 +16,7 @@ from rlfeed.batch import Array, Key
 from rlfeed.errors import DataError, Error, require
 from rlfeed.formats.base import Format, Fragment, Reading, Split
 from rlfeed.formats.cells import check_depth
+from rlfeed.formats.roles import USUAL_NAMES
 from rlfeed.sources.files import SourceFile, check_unpacked_size
 
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -35,6 +36,9 @@ class Group:
 
     def has(self, *names: str) -> bool:
         return all(name in self.names for name in names)
+
+    def has_actions(self) -> bool:
+        return any(map(self.has, USUAL_NAMES["actions"]))
 
     def leaves(self, prefix: Key = (), but: tuple[str, ...] = ()) -> dict[Key, Any]:
         check_depth(prefix)

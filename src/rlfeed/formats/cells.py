@@ -169,4 +169,5 @@ def _disagreement(key: Key, cells: Sequence[Any]) -> DataError:
         found = f"both {brief(cells[0])} and {brief(odd)}, which differ in shape or type"
     return DataError(
         f"column {label(key)!r} holds {found}. To keep such values as they are, set dtypes: {{{key[0]}: object}}."
+        + " If a row holds an episode, set `record_is: episode`." * (odd is not None)
     )

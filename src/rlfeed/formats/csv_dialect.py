@@ -45,10 +45,13 @@ def find_dialect(head: bytes, complete: bool, options: CsvOptions) -> Dialect:
     if header >= len(rows):
         raise DataError("has no header row")
     names = tuple(name.strip() for name in rows[header][0])
+    names = (*(name.removeprefix("# ") for name in names[:1]), *names[1:])
     if all(_NUMBER.fullmatch(name) for name in names if name):
         raise DataError(f"has no header row: it starts with {delimiter.join(names)[:60]!r}")
     cells = [cell for row, _ in rows[header + 1 :] for cell in row]
     commas = [cell for cell in cells if "," in cell and _COMMA_NUMBER.fullmatch(cell)]
+    if delimiter == "," and any("." in cell and _NUMBER.fullmatch(cell) for cell in cells):
+        commas = []  # beside decimal points, "1,10" is a pair
     decimal = options.decimal or ("," if not all(map(_THOUSANDS.fullmatch, commas)) else None)
     return Dialect(delimiter, quote, decimal, names, rows[header][1])
 
@@ -95,4 +98,6 @@ def _header_row(rows: list[list[str]]) -> int:
     least = max(2, usual[0][0] - 1)
     fitting = (row for row, count in enumerate(filled) if count >= least and not rows[row][0].startswith("# "))
     first = next(fitting, 0)
+    if first and filled[first - 1] >= least and all(_NUMBER.fullmatch(cell.strip()) for cell in rows[first]):
+        return first - 1  # NumPy writes its header as a comment
     return next((row for row in range(first, len(rows)) if filled[row] >= least and len(rows[row]) >= width - 1), first)

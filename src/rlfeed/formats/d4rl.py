@@ -3,45 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
-import numpy as np
-
-from rlfeed.batch import Array, Key
+from rlfeed.batch import label
 from rlfeed.errors import DataError
 from rlfeed.formats.arrays import ArrayFormat, Group
 from rlfeed.formats.base import Fragment, Reading, Split
 from rlfeed.formats.episodes import flat_fragments, per_step
 from rlfeed.formats.minari import tuple_positions
-from rlfeed.formats.roles import find_roles
-
-_ENDS = "episode_ends"
-_LENGTHS = ("traj_lengths", "traj_lens", "episode_lengths", "ep_len", "ep_lens")
+from rlfeed.formats.roles import USUAL_NAMES
 
 
 class D4rl(ArrayFormat):
     def fragments(self, root: Group, split: Split, reading: Reading) -> Iterator[Fragment]:
+        reading.unit = "row"
         leaves = {tuple_positions(key, {}): leaf for key, leaf in root.leaves(but=("metadata",)).items()}
-        ends = _take_ends(leaves, reading)
-        reading.unit = "row" if ends is None else "episode"
+        if {key[0] for key in leaves if len(key) > 1} <= {"data", "meta"} and not root.has_actions():
+            leaves = {key[len(key) > 1 :]: leaf for key, leaf in leaves.items()}  # as Diffusion Policy groups them
+        actions = [key for key in leaves if key[-1] in USUAL_NAMES["actions"]]
+        if (
+            actions
+            and min(map(len, actions)) > 1
+            and "actions" not in reading.config.columns
+            and not root.has_actions()
+        ):
+            raise DataError(
+                f"keeps its steps in groups such as {label(actions[0][:-1])!r}, which may or may not be an episode "
+                "each. Groups that are all named like traj_0 are read as episodes. Read others in a loader function."
+            )
         leaves, steps = per_step(leaves, reading)
-        return flat_fragments(leaves, split.share(steps), ends)
-
-
-def _take_ends(leaves: dict[Key, Any], reading: Reading) -> Array | None:
-    """The row after each episode, if an array lists them and no column tells them all. That array is removed."""
-    name = next((name for name in (_ENDS, *_LENGTHS) if (name,) in leaves and name not in reading.config.exclude), None)
-    roles = find_roles((str(key[0]) for key in leaves), reading.config).keys()
-    if name is None or {"eps_id", "t", "truncateds", "episode_end"} & roles:
-        return None
-    steps = per_step({key: leaf for key, leaf in leaves.items() if key != (name,)}, reading)[1]
-    if leaves[name,].shape[:1] in ((), (steps,)):
-        return None
-    values = np.ravel(leaves[name,][:]).astype(np.int64)
-    ends = values if name == _ENDS else values.cumsum()
-    if ends[-1:].tolist() == [steps] and (np.diff(ends, prepend=0) > 0).all():
-        del leaves[name,]
-        return ends
-    if "terminateds" in roles:  # then the list may be a mere statistic
-        return None
-    raise DataError(f"{name!r} does not divide the {steps:,} steps into episodes. Mend it, or list it in `exclude`.")
+        return flat_fragments(leaves, split.share(steps))

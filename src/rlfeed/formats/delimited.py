@@ -29,6 +29,7 @@ from rlfeed.sources.files import HEAD_BYTES, SourceFile
 from rlfeed.sources.lines import line_blocks
 
 _FLAG_WORDS = {"true": True, "false": False, "yes": True, "no": False, "y": True, "n": False, "t": True, "f": False}
+_FLAG_WORDS |= {"np.true_": True, "np.false_": False}
 _NULL_WORDS = arrow.from_texts([b"", b"null", b"none", b"na", b"n/a", b"#n/a"])
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "nan": "NaN", "inf": "Infinity"}
 _NUMPY_SPACING = re.compile(r"(?<=[\w.\]])\s+(?=[-+\w.\[])")
@@ -197,8 +198,8 @@ def _add_column(columns: Columns, name: str, cells: pa.Array, role: str | None, 
 
 def _numbers(cells: pa.Array, role: str | None, decimal: str | None) -> pa.Array | None:
     is_id = role == "eps_id"
-    if is_id and pc.any(pc.match_substring_regex(cells, r"^0[\dxX]")).as_py():
-        return None  # 007 and 7 are different ids
+    if is_id and pc.any(pc.match_substring_regex(cells, r"^0[\dxX]|\.\d*[1-9]\d*0$")).as_py():
+        return None  # 007 and 7 are different ids, and so are 1.10 and 1.1
     if decimal == ",":
         if pc.any(pc.match_substring(cells, ",")).as_py() and pc.any(pc.match_substring(cells, ".")).as_py():
             return None

@@ -15,6 +15,10 @@ from rlfeed.formats.roles import FLAGS, find_roles, lacking_roles
 
 Leaves = Mapping[Key, Any]
 """Each leaf is one value for the whole episode, or has a `shape` and a `dtype` and gives arrays when sliced."""
+_LISTS = {
+    (name,)
+    for name in ("episode_starts", "episode_ends", "episode_lengths", "traj_lengths", "traj_lens", "ep_len", "ep_lens")
+}
 
 
 def episode_fragments(leaves: Leaves, number: int, reading: Reading) -> Iterator[Fragment]:
@@ -51,8 +55,37 @@ def flat_fragments(leaves: Leaves, rows: range, ends: Array | None = None) -> It
 
 def per_step(leaves: Leaves, reading: Reading) -> tuple[dict[Key, Any], int]:
     """The leaves that have a row for each action, and the number of rows."""
-    steps, shifts = _align(leaves, reading, flat=True)
-    return {key: leaves[key] for key in shifts}, steps
+    lists = {key: leaf for key, leaf in leaves.items() if key in _LISTS and key[0] not in reading.config.exclude}
+    steps, shifts = _align({key: leaf for key, leaf in leaves.items() if key not in lists}, reading, flat=True)
+    found, roles = {key: leaves[key] for key in shifts}, find_roles((str(key[0]) for key in shifts), reading.config)
+    for key, leaf in lists.items():
+        if np.shape(leaf)[:1] == (steps,):
+            found[key] = leaf
+        elif "eps_id" not in roles and np.shape(leaf) and (marks := _first_steps(key, leaf[:], steps)) is not None:
+            found.setdefault(("is_first",), marks)
+        elif {"eps_id", "terminateds", "truncateds", "episode_end"} & roles.keys() or not np.shape(leaf):
+            _note_left_out(key, reading)  # it may be a mere statistic
+        else:
+            raise DataError(f"{key[0]!r} does not divide the {steps:,} steps. Mend it, or list it in `exclude`.")
+    return found, steps
+
+
+def _first_steps(key: Key, values: Array, steps: int) -> Array | None:
+    """A mark on each episode's first step, from a list of their starts, ends or lengths. None if it doesn't fit."""
+    values = values.ravel().astype(np.int64)
+    if key == ("episode_starts",):
+        bounds = np.append(values, steps)
+    else:
+        bounds = np.append(0, values if key == ("episode_ends",) else values.cumsum())
+    if (bounds[0], bounds[-1]) != (0, steps) or (np.diff(bounds) < 1).any():
+        return None
+    marks = np.zeros(steps, bool)
+    marks[bounds[:-1]] = True
+    return marks
+
+
+def _note_left_out(key: Key, reading: Reading) -> None:
+    reading.notes.add(f"Column {label(key)!r} is left out: it does not have a row a step.")
 
 
 def ending_flags(ends: Array, terminated: Array) -> dict[Key, Array]:
@@ -82,6 +115,7 @@ def _align(leaves: Leaves, reading: Reading, flat: bool = False) -> tuple[int, d
         raise DataError(f"{label(counter)!r} is a single value, not a row a step{hint}")
     for key, length in lengths.items():
         role = roles.get(str(key[0]))
+        role = None if role in ("first", "last") else role
         if key[0] in reading.config.exclude:
             continue
         if length == steps:
@@ -93,7 +127,7 @@ def _align(leaves: Leaves, reading: Reading, flat: bool = False) -> tuple[int, d
             wants_final = role == "obs" and "new_obs" not in roles.values()
             shifts[key] = "both" if wants_final else "later" if key[0] == "infos" else "same"
         elif role is None:
-            reading.notes.add(f"Column {label(key)!r} is left out: it does not have a row a step.")
+            _note_left_out(key, reading)
         else:
             raise DataError(f"{label(counter)!r} has {steps} rows but {label(key)!r} has {length or 'none'}")
     return steps, shifts

@@ -8,17 +8,33 @@ from collections.abc import Iterator
 from rlfeed.formats.arrays import ArrayFormat, Group
 from rlfeed.formats.base import Fragment, Reading, Split
 from rlfeed.formats.episodes import episode_fragments
+from rlfeed.formats.roles import find_roles
 from rlfeed.sources.listing import natural_key
 
-_EPISODE = re.compile(r"(traj|trajectory|demo|ep|episode|rollout)[_-]?\d+")
+_EPISODE = re.compile(r"((traj|trajectory|demo|ep|episode|rollout)[_-]?)?\d+")
 
 
 class EpisodeGroups(ArrayFormat):
     def matches(self, root: Group) -> bool:
-        names = [name for name in root.names if name != "metadata"]
-        return bool(names) and all(map(_EPISODE.fullmatch, names)) and isinstance(root[names[0]], Group)
+        holder = _holder(root)
+        names = [name for name in holder.names if name != "metadata"]
+        return bool(names) and all(map(_EPISODE.fullmatch, names)) and isinstance(holder[names[0]], Group)
 
     def fragments(self, root: Group, split: Split, reading: Reading) -> Iterator[Fragment]:
-        names = sorted(filter(_EPISODE.fullmatch, root.names), key=natural_key)
+        holder = _holder(root)
+        names = sorted(filter(_EPISODE.fullmatch, holder.names), key=natural_key)
         for number in split.share(len(names)):
-            yield from episode_fragments({("eps_id",): names[number]} | root[names[number]].leaves(), number, reading)
+            if not isinstance(group := holder[names[number]], Group):
+                reading.refuse(number, "is an array, where the others are groups")
+                continue
+            leaves = group.leaves()
+            # A flag may mean success and be set on many steps. It ends nothing there, so it is kept too.
+            roles = find_roles(group.names, reading.config)
+            flag = roles["terminateds"].names[0] if "terminateds" in roles else None
+            leaves |= {(f"{flag}_in_source",): leaf for key, leaf in leaves.items() if key == (flag,)}
+            yield from episode_fragments({("eps_id",): names[number]} | leaves, number, reading)
+
+
+def _holder(root: Group) -> Group:
+    inner = root["episodes"] if root.has("episodes") else None
+    return inner if isinstance(inner, Group) else root

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from rlfeed.batch import Key, flatten, label
+from rlfeed.batch import Key, flatten, label, nest
 from rlfeed.config import Config
 from rlfeed.dtypes import blanks, least_type, nullable
 from rlfeed.errors import ConfigError, DataError
@@ -80,6 +80,19 @@ def _table_fragments(table: Any, rows_before: int, reading: Reading) -> Iterator
 
 
 def _array_fragments(arrays: Mapping[str, Any], rows_before: int, reading: Reading) -> Iterator[Fragment]:
+    if reading.config.record_is != "episode":
+        return _row_fragments(arrays, rows_before, reading)
+    leaves = flatten(arrays)  # episodes differ in length, so each is decoded alone
+    rows = range(max((len(leaf) for leaf in leaves.values() if _has_rows(leaf)), default=0))
+    alone = (nest({key: leaf[row : row + 1] for key, leaf in leaves.items() if _has_rows(leaf)}) for row in rows)
+    return (part for row, own in enumerate(alone) for part in _row_fragments(own, rows_before + row, reading))
+
+
+def _has_rows(value: Any) -> bool:
+    return isinstance(value, list | range) or getattr(value, "ndim", 0) > 0
+
+
+def _row_fragments(arrays: Mapping[str, Any], rows_before: int, reading: Reading) -> Iterator[Fragment]:
     columns = _columns(arrays, reading)
     leaves, steps = per_step(columns.leaves, reading)
     for fragment in flat_fragments(leaves, range(steps)):

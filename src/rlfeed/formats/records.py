@@ -58,9 +58,9 @@ def _is_batch(record: Record, config: Config) -> bool:
     counted = [record[name] for name in _COUNTING[:-1] if name in record]
     if config.record_is or not counted or min(map(_length, counted)) < 2:
         return False
-    # One flag for the whole record, or a final observation, is no SampleBatch's.
+    # One flag or counter for the whole record, or a final observation, is no SampleBatch's.
     lengths = {role: _length(record[source.names[0]]) for role, source in find_roles(record, config).items()}
-    return all(lengths.get(role, 1) for role in (*FLAGS, "last")) and lengths.get("obs") != len(counted[0]) + 1
+    return all(lengths.get(role, 1) for role in (*FLAGS, "last", "t")) and lengths.get("obs") != len(counted[0]) + 1
 
 
 def _length(value: Any) -> int:

@@ -14,7 +14,7 @@ from rlfeed.sources.listing import natural_key
 
 class Robomimic(ArrayFormat):
     def matches(self, root: Group) -> bool:
-        return root.has("data") and isinstance(root["data"], Group)
+        return root.has("data") and isinstance(data := root["data"], Group) and not data.has_actions()
 
     def fragments(self, root: Group, split: Split, reading: Reading) -> Iterator[Fragment]:
         data = root["data"]
@@ -23,6 +23,9 @@ class Robomimic(ArrayFormat):
         members = {key: set(names[:]) for key, names in masks.items()}
         for number in split.share(len(demos)):
             name, demo = demos[number], data[demos[number]]
+            if not isinstance(demo, Group):
+                reading.notes.add(f"The array data/{name} is left out: it is no demo.")
+                continue
             leaves: dict[Key, Any] = demo.leaves(but=("initial_state",))
             # `dones` may mean success and be set on many steps, so it is kept as a column and ends nothing.
             done = ("dones",) in leaves and bool(leaves[("dones",)][:][-1:].any())

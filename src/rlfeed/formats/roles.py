@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from rlfeed.config import Config
@@ -30,10 +30,11 @@ USUAL_NAMES = {
         "eps_id", "episode_id", "episode_index", "episode", "episode_idx", "ep_id", "traj_id", "trajectory_id",
     ),
     "t": ("t", "timestep", "time_step", "frame_index", "step_index", "step"),
-    "agent": ("agent_index", "agent_id"),
+    "agent": ("agent_index", "agent_id", "agent"),
 }  # fmt: skip
-_ANY_END = ("dones", "done", "next.done", "is_last", "dones_float")
+_ANY_END = ("dones", "done", "next.done", "is_last", "dones_float", "episode_ends", "episode_end")
 _START = ("is_first", "episode_starts", "episode_start")
+_ENVIRONMENT = ("env_id", "env_index", "env_idx")
 _NOT_TERMINAL = ("not_done", "not_dones", "not_terminal")
 _HINTS = {"obs": "obs|state|feat", "actions": "act", "rewards": "rew", "eps_id": "epi|traj|_id$"}
 _VECTORS = ("obs", "new_obs", "actions")
@@ -70,6 +71,14 @@ def lacking_roles(names: Iterable[str], roles: Iterable[str]) -> str:
     )
 
 
+def add_source_names(known: dict[str, str], found: Mapping[str, str], file: str) -> None:
+    """Raises DataError if a glob has stacked other columns than before, whose dimensions would then be mixed."""
+    for role, names in found.items():
+        if role.endswith("*") and known.get(role, names) != names:
+            raise DataError(f"has {names} for {role[:-1]}, where other records have {known[role]}", file)
+    known |= found
+
+
 def plain(name: str) -> str:
     """A header as people type it, made comparable."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
@@ -95,7 +104,12 @@ def _find_roles(
         going_on = (*_NOT_TERMINAL, "masks") if "dones_float" in names else _NOT_TERMINAL  # as jaxrl names it
         if flags := [name for name in names if plain(name) in going_on and name not in taken]:
             roles["terminateds"] = Source((flags[0],), inverted=True)
-    if not {"eps_id", "t"} & {*roles, *dict(chosen)} and (first := [n for n in names if plain(n) in _START]):
+    # Environments that take turns are told apart as agents are. RLlib's ids do that already.
+    if "agent" not in dict(chosen) and "agent_index" not in names:
+        environments = [name for name in names if plain(name) in _ENVIRONMENT and name not in taken][:1]
+        if environments:
+            roles["agent"] = Source((*environments, *getattr(roles.get("agent"), "names", ())))
+    if "eps_id" not in {*roles, *dict(chosen)} and (first := [n for n in names if plain(n) in _START]):
         roles["first"] = Source((first[0],))
     # Beside a terminal flag, these mark every end, so the others are time limits.
     if "truncateds" not in {*roles, *dict(chosen)} and ("terminateds" in roles or "terminateds" not in dict(chosen)):

@@ -13,7 +13,9 @@ from rlfeed.formats.episodes import flat_fragments, per_step
 
 class StableBaselines(ArrayFormat):
     def matches(self, root: Group) -> bool:
-        return root.has("episode_starts")
+        if not root.has("episode_starts", "actions"):
+            return False
+        return bool(root["episode_starts"].shape[:1] >= root["actions"].shape[:1])  # a mark a step, and no list
 
     def fragments(self, root: Group, split: Split, reading: Reading) -> Iterator[Fragment]:
         leaves, steps = per_step(root.leaves(but=("episode_starts", "episode_returns")), reading)

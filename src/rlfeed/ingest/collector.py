@@ -13,8 +13,8 @@ from rlfeed.config import Config
 from rlfeed.dtypes import blanks, concatenate
 from rlfeed.errors import DataError
 from rlfeed.formats.base import FRAGMENT_BYTES, Fragment, Reading
-from rlfeed.formats.episode_rows import unfold
-from rlfeed.formats.roles import find_roles
+from rlfeed.formats.episode_rows import doubt, unfold
+from rlfeed.formats.roles import add_source_names, find_roles
 from rlfeed.ingest.rows import assign_roles
 from rlfeed.ingest.runs import Origins, make_piece
 from rlfeed.store.segments import SegmentWriter, signature
@@ -86,12 +86,15 @@ class Collector:
         fragment = _join(stretch.fragments)
         records = fragment.records
         sources = np.repeat(np.array(stretch.sources, np.int32), [len(part.records) for part in stretch.fragments])
+        reading = self._readings[sources[0]]
+        if cause := doubt(fragment, self._config):  # a question, which `on_error` must not skip
+            raise DataError(cause, reading.name, int(records[0]), reading.unit)
         try:
             rows = assign_roles(fragment, self._config)
         except DataError as error:
             self._refuse(sources, records, np.arange(len(records)), lambda _, cause=error.cause: cause)
             return
-        self.source_names |= rows.source_names
+        add_source_names(self.source_names, rows.source_names, reading.name)
         refused = [self._refuse(sources, records, np.flatnonzero(bad), tell) for bad, tell in rows.faults if bad.any()]
         keep = np.flatnonzero(~np.any(refused, axis=0)) if refused else None
         positions = np.arange(self._position, self._position + len(records))

@@ -13,6 +13,7 @@ from rlfeed import arrow
 from rlfeed.batch import Array
 from rlfeed.config import Config
 from rlfeed.errors import ConfigError, DataError, StorageError, place, suggestion
+from rlfeed.formats.roles import add_source_names
 from rlfeed.ingest import stitch
 from rlfeed.ingest.copies import recognise
 from rlfeed.ingest.repack import without_unused
@@ -67,7 +68,7 @@ class Draft:
             self.notes |= file.notes
             self.action_bounds |= file.action_bounds
         self.policies |= outcome.report.policies
-        self.source_names |= outcome.report.source_names
+        add_source_names(self.source_names, outcome.report.source_names, self.sources[sources[0]].name)
         if (runs := outcome.runs) is not None:
             shift = before[runs["source"]]
             self.parts.append(

@@ -14,13 +14,12 @@ from rlfeed.config import Config
 from rlfeed.dtypes import blanks, joint_type, least_type, nullable, overflows
 from rlfeed.errors import DataError, brief
 from rlfeed.formats.base import Fragment
-from rlfeed.formats.episode_rows import require_steps
-from rlfeed.formats.roles import FLAGS, Source, find_roles, lacking_roles
+from rlfeed.formats.roles import FLAGS, Source, find_roles, lacking_roles, plain
 from rlfeed.store.index import CLOSING, DECLARED, ENDS, STARTS, TERMINATED, TRUNCATED
 from rlfeed.store.schema import CLOCK, SUCCESSOR_MASK
 
 _TIME_LIMIT = "TimeLimit.truncated"
-_UNDIVIDING = {"obs", "actions", "rewards", "agent"}
+_RLDS_MARKS = {"is_first", "is_last", "is_terminal"}
 _RESERVED = {"obs", "actions", "rewards", "new_obs", *FLAGS, "eps_id", "t", CLOCK, "_record"}
 
 
@@ -54,17 +53,12 @@ class _Assignment:
         self._roles = find_roles(self._by_name, config)
         if lacking := [role for role in ("obs", "actions") if role not in self._roles]:
             raise DataError(lacking_roles(self._by_name, lacking))
-        if not fragment.declared and config.record_is is None:
-            require_steps(fragment.columns, self._roles)
-        if not fragment.declared and "step_type" in self._by_name and self._roles.keys() <= _UNDIVIDING:
-            raise DataError(
-                "has only 'step_type' to divide its episodes, and recorders differ in which row holds a step's action "
-                "and reward. Align them in a loader function, or list the column in `exclude` if it means nothing such."
-            )
         self._faults: list[tuple[Array, Callable[[int], str]]] = []
         self._closing = self._absent("actions", np.all)
         if "rewards" in self._roles:
             self._closing &= self._absent("rewards", np.all)
+        if not fragment.declared and self._by_name.keys() >= _RLDS_MARKS and "new_obs" not in self._roles:
+            self._closing |= self._filled_in_last_rows()
 
     def rows(self) -> Rows:
         self._require("obs", np.all if self._roles["obs"].stacked else np.any, on_closing_rows=True)
@@ -84,7 +78,20 @@ class _Assignment:
                 leaves[key] = self._cast(key, leaves[key])
         ids, agents = self._identity("eps_id"), self._identity("agent")
         names = {role: source.names[0] for role, source in self._roles.items() if not source.stacked}
+        for role, spec in self._config.columns.items():
+            if isinstance(spec, str) and role in self._roles and self._roles[role].stacked:
+                names[f"{role}*"] = ", ".join(map(plain, self._roles[role].names))
         return Rows(columns, successors, has_successor, ids, agents, t, self._flags(), self._faults, names)
+
+    def _filled_in_last_rows(self) -> Array:
+        """RLDS gives the final observation a row, with zeros for its action and reward."""
+        keys = [
+            ("is_first",),
+            *(key for role in ("actions", "rewards") if role in self._roles for key in self._keys(role)),
+        ]
+        cells = [self._fragment.columns.get(key, np.ones(self._count)) for key in [("is_last",), *keys]]
+        is_last, *others = ((leaf.reshape(self._count, -1) != 0).any(axis=1) for leaf in cells)
+        return np.asarray(is_last & ~np.any(others, axis=0))
 
     def _keys(self, role: str) -> list[Key]:
         return [key for name in self._roles[role].names for key in self._by_name[name]]
@@ -129,13 +136,14 @@ class _Assignment:
         leaves = {key: self._leaf(key, unused) for key in self._keys(role)}
         if not source.stacked:
             return column(leaves, source.names[0])
-        parts = [self._numeric(role, leaf).reshape(self._count, -1) for leaf in leaves.values()]
+        parts = [self._numeric(role, leaf, key).reshape(self._count, -1) for key, leaf in leaves.items()]
         return {(): np.concatenate(parts, axis=1, dtype=joint_type(parts), casting="unsafe")}
 
-    def _numeric(self, role: str, leaf: Array) -> Array:
+    def _numeric(self, role: str, leaf: Array, key: Key = ()) -> Array:
         if leaf.dtype.kind not in "biuf":
             found = next((value for value in leaf.ravel() if value is not None), None)
-            raise DataError(f"column {self._roles[role].names[0]!r} holds {brief(found)}, but {role} must be numbers")
+            name = label(key) or self._roles[role].names[0]
+            raise DataError(f"column {name!r} holds {brief(found)}, but {role} must be numbers")
         return leaf[:, 0] if leaf.shape[1:] == (1,) else leaf
 
     def _single(self, role: str) -> Array:
