@@ -150,8 +150,9 @@ def test_a_line_with_one_counter_is_no_batch(tmp_path):
     assert observed(rlfeed.load(tmp_path / "b.json")) == [[[0, 9], [1, 9]]]
 
 
-def test_a_frame_with_a_row_an_episode():
-    frame = FRAME.groupby("episode").agg(list)
+def test_a_frame_with_a_row_an_episode(tmp_path):
+    FRAME.groupby("episode").agg(list).to_parquet(tmp_path / "a.parquet")
+    frame = pd.read_parquet(tmp_path / "a.parquet")
     with pytest.raises(rlfeed.DataError, match="record_is"):
         rlfeed.load(lambda: frame)
     assert observed(rlfeed.load(lambda: frame, record_is="episode")) == [OBS[:3].tolist(), OBS[3:].tolist()]

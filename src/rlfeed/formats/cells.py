@@ -109,6 +109,8 @@ def numbers(cells: Sequence[Any], kinds: set[type]) -> Array | None:
     """Equally shaped numbers as one array, with null as NaN. None for anything else."""
     if kinds == {bool}:
         return np.frombuffer(bytes(cells), bool)
+    if kinds == {np.ndarray} and all(cell.dtype == object and cell.ndim for cell in cells):  # pandas' nested lists
+        cells, kinds = list(map(list, cells)), {list}
     if kinds == {list} and len(widths := set(map(len, cells))) == 1:
         inner = list(chain.from_iterable(cells))
         values = numbers(inner, set(map(type, inner))) if inner else np.zeros(0, np.float32)

@@ -18,6 +18,8 @@ class EpisodeGroups(ArrayFormat):
     def matches(self, root: Group) -> bool:
         holder = _holder(root)
         names = [name for name in holder.names if name != "metadata"]
+        if holder is root and any(map(str.isdigit, names)):
+            return False  # they may as well be workers
         return bool(names) and all(map(_EPISODE.fullmatch, names)) and isinstance(holder[names[0]], Group)
 
     def fragments(self, root: Group, split: Split, reading: Reading) -> Iterator[Fragment]:
