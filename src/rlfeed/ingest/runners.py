@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -66,6 +67,7 @@ _inherited: Sequence[Callable[[], Any]] = ()
 def _start_worker(tasks: Sequence[Callable[[], Any]]) -> None:
     global _inherited
     _inherited = tasks
+    gc.freeze()  # collecting the parent's S3 client here would unhook the parent's own connections
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
