@@ -159,12 +159,7 @@ class _Watcher:
             builder.waiting = {file.name: (file.size, file.stamp) for file in present if file.name not in ready}
             builder.keeps_work = True
             try:
-                try:
-                    builder.from_files(files, notes)
-                except StorageError:
-                    if not stop.is_set():
-                        raise
-                    builder.from_files(files, notes)  # a signal to the whole group has ended the workers
+                _build_despite_a_signal(builder, files, notes, stop)
             except DataError as error:
                 fresh = [data.file for data in builder.changes.to_read]
                 bad = next((file for file in fresh if file.name == error.file), fresh[-1] if fresh else None)
@@ -177,6 +172,16 @@ class _Watcher:
                 self._done = files, names
                 if builder.committed:
                     yield _summary(builder, started)
+
+
+def _build_despite_a_signal(builder: Builder, files: list[DataFile], notes: set[str], stop: threading.Event) -> None:
+    """A signal to the whole process group ends the workers too, so their work is taken up once more."""
+    try:
+        builder.from_files(files, notes)
+    except StorageError:
+        if not stop.is_set():
+            raise
+        builder.from_files(files, notes)
 
 
 def verify(store: PathLike, **settings: Any) -> list[StoreError]:
@@ -206,6 +211,8 @@ def gc(store: PathLike, keep: float = WEEK, dry_run: bool = False, **settings: A
     # A first run that was killed leaves files, and no version.
     if MANIFEST_NAME.fullmatch(os.path.basename(store)) or folder.versions() or not folder.own_files():
         folder = _find_store(config)[0]
+    if not dry_run:
+        folder.prepare()  # a copy may lack the empty folders
     return collect(folder, keep, dry_run)
 
 

@@ -24,7 +24,7 @@ from rlfeed.formats.cells import Columns
 from rlfeed.formats.csv_dialect import Dialect, find_dialect
 from rlfeed.formats.json_parser import LineParser
 from rlfeed.formats.roles import find_roles
-from rlfeed.formats.tables import add_arrow
+from rlfeed.formats.tables import add_arrow, require_distinct
 from rlfeed.sources.files import HEAD_BYTES, SourceFile
 from rlfeed.sources.lines import line_blocks
 
@@ -158,8 +158,7 @@ def _parse(
 
 def _typed(table: pa.Table, numbers: Array, dialect: Dialect, reading: Reading, span: slice) -> list[Fragment]:
     named = [name for name in dialect.names if name]
-    if twice := next((name for position, name in enumerate(named) if name in named[:position]), None):
-        raise DataError(f"has two columns named {twice!r}")
+    require_distinct(named, reading)
     roles = {name: role for role, source in find_roles(named, reading.config).items() for name in source.names}
     columns = Columns(reading.config, text=True)
     for position, (name, cells) in enumerate(zip(dialect.names, table[span].columns, strict=True)):

@@ -17,12 +17,14 @@ from rlfeed.formats.roles import FLAGS, Source, find_roles
 
 def doubt(fragment: Fragment, config: Config) -> str | None:
     """Why it is not plain that the rows are steps, or where their episodes end."""
-    names = {str(key[0]) for key in fragment.columns}
+    if fragment.declared:
+        return None
+    names = [str(key[0]) for key in fragment.columns]
     try:
-        roles = find_roles((str(key[0]) for key in fragment.columns), config)
+        roles = find_roles(names, config)
     except DataError:
         return None
-    if fragment.declared or not {"obs", "actions"} <= roles.keys():
+    if not {"obs", "actions"} <= roles.keys():
         return None
     if "step_type" in names and roles.keys() <= {"obs", "actions", "rewards", "agent"}:
         return (

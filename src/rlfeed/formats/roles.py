@@ -95,24 +95,25 @@ def _guess(matches: list[str]) -> str:
 def _find_roles(
     names: tuple[str, ...], chosen: tuple[tuple[str, str | tuple[str, ...] | None], ...], episode_end: str | None
 ) -> dict[str, Source]:
+    mapped = dict(chosen)
     roles = {role: _chosen(role, spec, names) for role, spec in chosen if spec}
     taken = {name for source in roles.values() for name in source.names}
     for role in USUAL_NAMES:
-        if role not in dict(chosen) and (source := _usual(role, [n for n in names if n not in taken])):
+        if role not in mapped and (source := _usual(role, [n for n in names if n not in taken])):
             roles[role] = source
-    if "terminateds" not in {*roles, *dict(chosen)}:
+    if "terminateds" not in {*roles, *mapped}:
         going_on = (*_NOT_TERMINAL, "masks") if "dones_float" in names else _NOT_TERMINAL  # as jaxrl names it
         if flags := [name for name in names if plain(name) in going_on and name not in taken]:
             roles["terminateds"] = Source((flags[0],), inverted=True)
     # Environments that take turns are told apart as agents are. RLlib's ids do that already.
-    if "agent" not in dict(chosen) and "agent_index" not in names:
+    if "agent" not in mapped and "agent_index" not in names:
         environments = [name for name in names if plain(name) in _ENVIRONMENT and name not in taken][:1]
         if environments:
             roles["agent"] = Source((*environments, *getattr(roles.get("agent"), "names", ())))
-    if "eps_id" not in {*roles, *dict(chosen)} and (first := [n for n in names if plain(n) in _START]):
+    if "eps_id" not in {*roles, *mapped} and (first := [n for n in names if plain(n) in _START]):
         roles["first"] = Source((first[0],))
     # Beside a terminal flag, these mark every end, so the others are time limits.
-    if "truncateds" not in {*roles, *dict(chosen)} and ("terminateds" in roles or "terminateds" not in dict(chosen)):
+    if "truncateds" not in {*roles, *mapped} and ("terminateds" in roles or "terminateds" not in mapped):
         taken = {name for source in roles.values() for name in source.names}
         if last := [name for name in names if plain(name) in _ANY_END and name not in taken]:
             roles["last"] = Source((last[0],))

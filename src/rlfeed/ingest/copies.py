@@ -89,9 +89,9 @@ def recognise(
         if twin is None or not sources[number].removed:
             continue
         names = {(posixpath.dirname(sources[n].name), _stem(sources[n])) for n in (number, twin)}
-        if uses[content.opening] == 2 or len(names) == 1:
-            same = prefixes(stored, number).hash_of(content) == prefixes(stored, twin).hash_of(content)
-            outgrown += [number] * same
+        is_no_chance = uses[content.opening] == 2 or len(names) == 1
+        if is_no_chance and prefixes(stored, number).hash_of(content) == prefixes(stored, twin).hash_of(content):
+            outgrown.append(number)
     return copies, outgrown
 
 

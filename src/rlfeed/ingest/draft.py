@@ -135,7 +135,7 @@ class Draft:
         return folder.put(manifest_name(version), manifest.to_bytes(), only_if_absent=True)
 
     def _settle_copies(self, fetcher: Fetcher) -> None:
-        """A copy of a removed file takes over its stored runs. One that has grown since replaces them."""
+        """A copy of a removed file takes over its stored runs. One that has grown or is stored replaces them."""
         if not self.gone:
             return
         stored = self.parts[0]

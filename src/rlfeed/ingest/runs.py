@@ -132,14 +132,14 @@ def _run_starts(rows: Rows, origins: Origins) -> Array:
         starts = changes(origins.barriers, origins.records)
     else:
         starts = changes(origins.barriers, *(values for values in (rows.ids, rows.agents) if values is not None))
-        is_new = starts | np.append(False, rows.flags[:-1] & ENDS != 0)
-        starts[1:] |= (rows.flags[:-1] & (ENDS | CLOSING) != 0) | (rows.flags[1:] & (STARTS | CLOSING) != 0)
+        starts[1:] |= rows.flags[:-1] & ENDS != 0
         if rows.t is not None:
             steps = np.diff(rows.t)
-            starts[1:] |= (steps != 1) | (rows.t[1:] != np.floor(rows.t[1:]))
             # Rows that share a `t` are of episodes that take turns, so a neighbour's t + 1 proves nothing.
-            tied = np.flatnonzero((steps == 0) & ~is_new[1:])
+            tied = np.flatnonzero((steps == 0) & ~starts[1:])
             starts[tied] = starts[tied[tied + 2 < len(starts)] + 2] = True
+            starts[1:] |= (steps != 1) | (rows.t[1:] != np.floor(rows.t[1:]))
+        starts[1:] |= (rows.flags[:-1] & CLOSING != 0) | (rows.flags[1:] & (STARTS | CLOSING) != 0)
     for key, successors in rows.successors.items():
         starts[1:] |= differing_rows(successors[:-1], rows.columns[key][1:]) & rows.has_successor[:-1]
     return starts

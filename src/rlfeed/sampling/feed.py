@@ -12,7 +12,7 @@ from rlfeed.errors import ConfigError
 from rlfeed.meters import Ahead, Meter
 from rlfeed.profiles import Profile, feed_profile
 from rlfeed.sampling.order import derive
-from rlfeed.sampling.schedule import Schedule, Span, settle_counts
+from rlfeed.sampling.schedule import Schedule, Span, check_count
 
 if TYPE_CHECKING:
     from rlfeed.sampling.columns import Leaves
@@ -32,8 +32,8 @@ class Feed:
             raise ConfigError("Several ranks need one `seed`, or they would each make an order of their own.")
         if seed is not None and (isinstance(seed, bool) or not hasattr(seed, "__index__")):
             raise ConfigError(f"`seed` must be a whole number or None, not {seed!r}.")
-        self.source, self.schedule, self.prefetch_bytes = source, schedule, prefetch_bytes
-        settle_counts(self, "prefetch_bytes", least=0)
+        self.source, self.schedule = source, schedule
+        self.prefetch_bytes = check_count("prefetch_bytes", prefetch_bytes, least=0)
         self.seed = int(seed) if seed is not None else secrets.randbits(52) if source.is_random else 0
         self._gathering, self._waiting, self._started = Meter(), Meter(), 0.0
         self._ahead: Ahead[Span, tuple[Span, Leaves]] | None = None

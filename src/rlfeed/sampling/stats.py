@@ -65,8 +65,7 @@ class Stats(Mapping[str, Any]):
         self.leaves = leaves
 
     def __getitem__(self, name: str) -> Any:
-        if not (leaves := column(self.leaves, name)):
-            raise KeyError(f"No statistics of {name!r}. {suggestion(name, self)}")
+        leaves = self._of(name)
         # None holds the place of a tuple's member that has no statistics.
         ways = {key[: depth + 1] for key in leaves for depth in range(len(key))}
         earlier = {(*way[:-1], place) for way in ways if isinstance(way[-1], int) for place in range(way[-1])}
@@ -88,10 +87,15 @@ class Stats(Mapping[str, Any]):
     def denormalize(self, name: str, values: Any) -> Any:
         return self._apply(ColumnStats.denormalize, name, values)
 
+    def _of(self, name: str) -> dict[Key, ColumnStats]:
+        if not (leaves := column(self.leaves, name)):
+            raise KeyError(f"No statistics of {name!r}. {suggestion(name, self)}")
+        return leaves
+
     def _apply(self, scale: Callable[[ColumnStats, Array], Array], name: str, values: Any) -> Any:
         """Leaves with no statistics, such as text, stay as they are."""
         leaves = flatten(values)
-        for key, stats in (column(self.leaves, name) or self[name]).items():
+        for key, stats in self._of(name).items():
             leaf = np.asarray(leaves.get(key))
             if key not in leaves or leaf.shape[max(0, leaf.ndim - stats.mean.ndim) :] != stats.mean.shape:
                 found = f"shape {leaf.shape}" if key in leaves else "none"

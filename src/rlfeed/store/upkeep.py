@@ -45,8 +45,6 @@ def collect(folder: Folder, keep_seconds: float, dry_run: bool = False) -> Colle
     # The order matters. A file that is listed first and whose writer then holds no lease is either
     # abandoned, or named by a manifest that is listed last.
     lease = Lease(folder, "collector")
-    if not dry_run:
-        folder.prepare()  # a copy may lack the empty folders
     with nullcontext() if dry_run else lease:
         files = folder.own_files()
         others = lease.others()
